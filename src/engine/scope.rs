@@ -1,0 +1,114 @@
+//! Whose key a request carries.
+
+use std::{
+    cell::{Cell, Ref},
+    fmt,
+    sync::Arc,
+};
+
+use actix_web::{
+    Error, FromRequest, HttpMessage, HttpRequest,
+    dev::{Extensions, Payload},
+    http::header::HeaderMap,
+};
+use futures_util::future::LocalBoxFuture;
+
+/// The request, as the [`scope`](crate::Builder::scope) closure sees it.
+///
+/// A scope that comes from [`extensions`](Self::extensions) alone counts as authenticated. Any
+/// other is only the caller's word, and its replays are bound to the first request's
+/// [credentials](crate::Builder::credential_headers).
+pub struct Caller<'a> {
+    request: &'a HttpRequest,
+    has_read_extensions: Cell<bool>,
+    has_read_request: Cell<bool>,
+}
+
+impl<'a> Caller<'a> {
+    /// What the app's middleware has put into the request so far.
+    pub fn extensions(&self) -> Ref<'a, Extensions> {
+        self.has_read_extensions.set(true);
+        self.request.extensions()
+    }
+
+    /// The request's headers.
+    pub fn headers(&self) -> &'a HeaderMap {
+        self.request().headers()
+    }
+
+    /// The whole request. Do not keep a clone of it: routing would panic.
+    pub fn request(&self) -> &'a HttpRequest {
+        self.has_read_request.set(true);
+        self.request
+    }
+}
+
+impl fmt::Debug for Caller<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Caller").finish_non_exhaustive()
+    }
+}
+
+type Closure = dyn Fn(&Caller<'_>) -> Option<String> + Send + Sync;
+type Extraction = LocalBoxFuture<'static, Result<Option<String>, Error>>;
+
+#[derive(Clone)]
+pub(crate) enum ScopeSource {
+    Closure(Arc<Closure>),
+    Extractor(Arc<dyn Fn(&HttpRequest) -> Extraction + Send + Sync>),
+}
+
+pub(crate) struct Scope {
+    /// Empty for no scope.
+    pub(crate) name: String,
+    pub(crate) is_authenticated: bool,
+}
+
+impl ScopeSource {
+    pub(crate) fn extractor<T: FromRequest + 'static>(
+        name: impl Fn(T) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        let name = Arc::new(name);
+        Self::Extractor(Arc::new(move |request| {
+            let (name, extraction) =
+                (Arc::clone(&name), T::from_request(request, &mut Payload::None));
+            Box::pin(async move {
+                match extraction.await.map_err(Into::<Error>::into) {
+                    Ok(value) => Ok(name(value)),
+                    Err(error) if error.as_response_error().status_code().is_server_error() => {
+                        Err(error)
+                    }
+                    Err(_) => Ok(None),
+                }
+            })
+        }))
+    }
+
+    pub(crate) async fn find(&self, request: &HttpRequest) -> Result<Scope, Error> {
+        let (name, is_authenticated) = match self {
+            Self::Extractor(extract) => (extract(request).await?, true),
+            Self::Closure(name) => {
+                let caller = Caller {
+                    request,
+                    has_read_extensions: Cell::new(false),
+                    has_read_request: Cell::new(false),
+                };
+                let name = name(&caller);
+                (name, caller.has_read_extensions.get() && !caller.has_read_request.get())
+            }
+        };
+        let name = name.unwrap_or_default();
+        Ok(Scope { name, is_authenticated })
+    }
+
+    /// Whether something inside this position named another caller than `before`.
+    pub(crate) async fn came_late(&self, before: &str, request: &HttpRequest) -> bool {
+        // An extractor may cost a database query, and it has authenticated the caller itself.
+        if matches!(self, Self::Extractor(_)) && !before.is_empty() {
+            return false;
+        }
+        // When in doubt the key counts as done.
+        let after = self.find(request).await;
+        after.map_or(true, |after| !after.name.is_empty() && after.name != before)
+    }
+}

@@ -1,0 +1,60 @@
+//! What a position leaves in the request for those further in.
+
+use std::{cell::Cell, rc::Rc};
+
+use actix_web::HttpMessage;
+
+use super::{Idempotent, Outcome, Settings, claim::Claimed, work::WorkSlot};
+use crate::key::{Key, Space};
+
+/// A place where a request meets the engine: an `Idempotency`, or a `.wrap(Idempotent)`.
+pub(crate) struct Position {
+    pub(crate) settings: Rc<Settings>,
+    pub(crate) marker: Option<Idempotent>,
+    pub(crate) outer: Option<Rc<Visit>>,
+}
+
+impl Position {
+    /// Under `at_routes_only` an `Idempotency` only carries the settings.
+    pub(crate) fn claims(&self) -> bool {
+        self.marker.is_some() || !self.settings.options.at_routes_only
+    }
+
+    pub(super) fn space(&self) -> Space {
+        Space {
+            depth: self.outer.as_ref().map_or(0, |outer| outer.depth.saturating_add(1)),
+            is_marker: self.marker.is_some(),
+            is_standard_header: self.settings.options.key.is_standard(),
+        }
+    }
+}
+
+/// One request at one position. The request's extensions hold the innermost so far.
+pub(crate) struct Visit {
+    pub(crate) settings: Rc<Settings>,
+    pub(crate) operation: Option<Operation>,
+    pub(crate) work: WorkSlot,
+    pub(super) depth: u8,
+    pub(super) claim: Cell<Option<Claimed>>,
+    pub(super) is_superseded: Cell<bool>,
+}
+
+pub(crate) struct Operation {
+    pub(crate) key: Key,
+    pub(crate) scope: String,
+    pub(crate) is_recovery: bool,
+}
+
+impl Visit {
+    pub(crate) fn of(request: &impl HttpMessage) -> Option<Rc<Self>> {
+        request.extensions().get().cloned()
+    }
+
+    /// Leaves the request to a position further in.
+    pub(super) async fn hand_over(&self) {
+        self.is_superseded.set(true);
+        if let Some(claim) = self.claim.take() {
+            claim.release(&mut Outcome::new()).await;
+        }
+    }
+}

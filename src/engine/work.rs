@@ -1,0 +1,45 @@
+//! A handler's transaction, which the engine ends together with the claim.
+
+use std::{any::Any, cell::Cell, time::Duration};
+
+use crate::store::{Error, Hold, StoreFuture};
+
+/// A claim, with the sealed record and the TTL that complete it.
+pub(crate) type Completion<'a> = (&'a mut dyn Hold, &'a [u8], Duration);
+
+/// Writes that have not taken effect yet. Dropping them rolls them back.
+pub(crate) trait Work: Any {
+    /// Commits the writes and the completion, or neither.
+    fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()>;
+
+    fn roll_back(self: Box<Self>) -> StoreFuture<'static, ()>;
+}
+
+#[derive(Default)]
+pub(crate) struct WorkSlot(Cell<State>);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Unused,
+    /// With the handler, or ended.
+    Out,
+    Returned(Box<dyn Work>),
+}
+
+impl WorkSlot {
+    /// Takes the work, if any has begun. Fails while someone else has it.
+    pub(crate) fn take(&self) -> Result<Option<Box<dyn Work>>, Error> {
+        match self.0.replace(State::Out) {
+            State::Unused => Ok(None),
+            State::Returned(work) => Ok(Some(work)),
+            State::Out => Err(Error::unavailable(
+                "the request's transaction is still in use; drop it before taking it again or responding",
+            )),
+        }
+    }
+
+    pub(crate) fn put_back(&self, work: Option<Box<dyn Work>>) {
+        self.0.set(work.map_or(State::Unused, State::Returned));
+    }
+}

@@ -1,0 +1,320 @@
+use std::{
+    fmt,
+    future::{Ready, ready},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use actix_service::{Service, Transform};
+use actix_web::{
+    Error, FromRequest, HttpRequest, HttpResponse,
+    body::MessageBody,
+    dev::{ServiceRequest, ServiceResponse},
+    http::{StatusCode, header::HeaderName},
+};
+
+use super::{Idempotency, outer::IdempotencyService, passage::Response};
+use crate::{
+    engine::{Caller, Fallback, IntoTtl, KeySource, Options, Outcome, ScopeSource, Settings},
+    problem::Problem,
+    store::{self, FileStore, Store},
+};
+
+/// Configures [`Idempotency`], and is itself a middleware once it has a scope.
+///
+/// It may be made inside or outside `HttpServer::new`. Bad settings stop the server's start.
+///
+/// Leaving out the scope does not compile:
+///
+/// ```compile_fail,E0277
+/// actix_web::App::new().wrap(actix_web_idempotency::Idempotency::builder().ttl(60));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Builder<Scope = Scoped> {
+    scope: Scope,
+    store: Option<Arc<dyn Store>>,
+    options: Options,
+}
+
+/// The state of a [`Builder`] that has no scope yet.
+#[derive(Clone, Copy, Debug)]
+pub struct NoScope;
+
+/// The state of a [`Builder`] that has a scope.
+#[derive(Clone)]
+pub struct Scoped(ScopeSource);
+
+/// Implemented by [`Scoped`], so that a missing scope gets a clear compiler message.
+#[diagnostic::on_unimplemented(
+    message = "the idempotency middleware needs a scope, which says whose key a request carries",
+    label = "call `.scope(..)` or `.scope_from(..)` on this builder",
+    note = "for example: `.scope(|caller| caller.extensions().get::<User>().map(|user| user.id))`"
+)]
+pub trait HasScope: Clone + Into<Scoped> {}
+
+impl HasScope for Scoped {}
+
+/// Why the middleware cannot start.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum BuildError {
+    /// The TTL is zero, which would protect nothing.
+    #[error("`ttl` must be above zero")]
+    ZeroTtl,
+
+    /// The size cap is zero, which would keep no response.
+    #[error("`max_response_size` must be above zero")]
+    ZeroResponseSize,
+
+    /// The store cannot be used.
+    #[error("cannot use {store}: {source}")]
+    #[non_exhaustive]
+    Store {
+        /// Which store, and where.
+        store: String,
+        /// The cause.
+        source: store::Error,
+    },
+}
+
+impl Builder<NoScope> {
+    pub(super) fn new() -> Self {
+        Self { scope: NoScope, store: None, options: Options::default() }
+    }
+}
+
+impl<Scope> Builder<Scope> {
+    /// Says whose key a request carries. Callers with different scopes never share a response.
+    ///
+    /// With `None` or an empty string the request proceeds and nothing is stored. The closure is
+    /// called again after the handler, to notice authentication that ran too late.
+    pub fn scope<T: ToString>(
+        self,
+        scope: impl Fn(&Caller<'_>) -> Option<T> + Send + Sync + 'static,
+    ) -> Builder {
+        let name = move |caller: &Caller<'_>| scope(caller).map(|scope| scope.to_string());
+        self.with_scope(ScopeSource::Closure(Arc::new(name)))
+    }
+
+    /// Takes the scope from the app's own authentication extractor, which then runs for replays
+    /// too. It gets no body. Its 4xx means no scope; its 5xx is the answer.
+    ///
+    /// A missing `ReqData` is a 500, so use [`scope`](Self::scope) for extensions.
+    pub fn scope_from<E: FromRequest + 'static, T: ToString>(
+        self,
+        scope: impl Fn(E) -> Option<T> + Send + Sync + 'static,
+    ) -> Builder {
+        self.with_scope(ScopeSource::extractor(move |value| Some(scope(value)?.to_string())))
+    }
+
+    fn with_scope(self, scope: ScopeSource) -> Builder {
+        Builder { scope: Scoped(scope), store: self.store, options: self.options }
+    }
+
+    /// Sets how long a response is replayed after it was recorded, in seconds or as a `Duration`.
+    /// The default is a day.
+    pub fn ttl(mut self, ttl: impl IntoTtl) -> Self {
+        self.options.ttl = ttl.into_ttl();
+        self
+    }
+
+    /// Uses a [`FileStore`] in this directory.
+    ///
+    /// The default is a folder in the user's cache directory, named after the executable's path.
+    /// Set this, or a [`store`](Self::store), wherever a deploy moves the executable or replaces
+    /// the container.
+    pub fn cache_dir(self, dir: impl Into<PathBuf>) -> Self {
+        self.store(FileStore::new(dir))
+    }
+
+    /// Uses this store, which may be an `Arc<dyn Store>`.
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.store = Some(Arc::new(store));
+        self
+    }
+
+    /// Sets how long a duplicate waits for the first request. The default is 10 s; zero answers at
+    /// once.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.options.wait = wait;
+        self
+    }
+
+    /// When the wait runs out: refuse with 409 (the default), or execute beside the first request.
+    pub fn when_busy(mut self, fallback: Fallback) -> Self {
+        self.options.when_busy = fallback;
+        self
+    }
+
+    /// When an earlier attempt's outcome is unknown: execute as a
+    /// [recovery](crate::IdempotencyKey::is_recovery) (the default), or refuse with 410.
+    pub fn when_interrupted(mut self, fallback: Fallback) -> Self {
+        self.options.when_interrupted = fallback;
+        self
+    }
+
+    /// When the store cannot be asked: refuse with 503 (the default), or execute unprotected.
+    pub fn when_store_fails(mut self, fallback: Fallback) -> Self {
+        self.options.when_store_fails = fallback;
+        self
+    }
+
+    /// Says which responses are recorded. The default is 2xx, 3xx and 4xx, except 401, 403, 408,
+    /// 425 and 429. A [`Disposition`](crate::Disposition) overrules it.
+    pub fn record_if(mut self, rule: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
+        self.options.record_if = Arc::new(rule);
+        self
+    }
+
+    /// Sets the largest response body that is kept. The default is 4 MiB. A larger one is served,
+    /// and its retries get 410.
+    pub fn max_response_size(mut self, bytes: usize) -> Self {
+        self.options.max_response_size = bytes;
+        self
+    }
+
+    /// Reads the key from this header instead of `Idempotency-Key`.
+    pub fn header(mut self, name: HeaderName) -> Self {
+        self.options.key = KeySource::Header(name);
+        self
+    }
+
+    /// Takes the key from the request's head and body, such as a webhook's event id. The usual key
+    /// rules apply to the result, and `None` is a request without a key.
+    ///
+    /// Of a body above 1 MiB the closure gets only the start. Add [`RequireKey`](crate::RequireKey)
+    /// so that a request whose key is not found is refused.
+    pub fn key_from<T: ToString>(
+        mut self,
+        find: impl Fn(&HttpRequest, &[u8]) -> Option<T> + Send + Sync + 'static,
+    ) -> Self {
+        let find = move |request: &_, body: &_| find(request, body).map(|key| key.to_string());
+        self.options.key = KeySource::Custom(Arc::new(find));
+        self
+    }
+
+    /// Compares bodies by what the closure makes of them, for bodies with a field that changes on
+    /// each attempt. Method, path, query and media type still count.
+    ///
+    /// A body above 1 MiB is compared by the default rule.
+    pub fn fingerprint<T: AsRef<[u8]>>(
+        mut self,
+        reduce: impl Fn(&HttpRequest, &[u8]) -> T + Send + Sync + 'static,
+    ) -> Self {
+        let reduce = move |request: &_, body: &_| reduce(request, body).as_ref().to_vec();
+        self.options.fingerprint = Some(Arc::new(reduce));
+        self
+    }
+
+    /// Names the headers that a retry must repeat where the scope is only the caller's word; see
+    /// [`Caller`]. The default is `Authorization` and `X-Api-Key`.
+    pub fn credential_headers(mut self, names: impl IntoIterator<Item = HeaderName>) -> Self {
+        let mut names: Vec<_> = names.into_iter().collect();
+        // Their order must not matter to stored records.
+        names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+        self.options.credential_headers = names;
+        self
+    }
+
+    /// Claims keys only at `.wrap(Idempotent)` markers, so that other routes never meet the key
+    /// check or the store. An `.app_data(Idempotent)` then protects nothing, and logs an error.
+    pub fn at_routes_only(mut self) -> Self {
+        self.options.at_routes_only = true;
+        self
+    }
+
+    /// Gives refusals the app's own shape. `Retry-After` and `Location` are added where they are
+    /// due and missing.
+    pub fn error_handler(
+        mut self,
+        reshape: impl Fn(&Problem, &HttpRequest) -> HttpResponse + Send + Sync + 'static,
+    ) -> Self {
+        self.options.error_handler = Some(Arc::new(reshape));
+        self
+    }
+
+    /// Calls the closure with every keyed request's outcome, also where the client has gone. It
+    /// runs on the worker, so keep it quick.
+    pub fn observe(mut self, observer: impl Fn(&Outcome) + Send + Sync + 'static) -> Self {
+        self.options.observe = Some(Arc::new(observer));
+        self
+    }
+
+    /// Checks the settings, opens the store and logs where it is.
+    pub fn build(self) -> Result<Idempotency, BuildError>
+    where
+        Scope: HasScope,
+    {
+        let (Scoped(scope), options) = (self.scope.into(), self.options);
+        if options.ttl.is_zero() {
+            return Err(BuildError::ZeroTtl);
+        }
+        if options.max_response_size == 0 {
+            return Err(BuildError::ZeroResponseSize);
+        }
+        let store: Arc<dyn Store> = match self.store {
+            Some(store) => store,
+            None => Arc::new(FileStore::for_this_program().map_err(|source| {
+                let store = "the default directory (set `cache_dir`)".to_owned();
+                BuildError::Store { store, source }
+            })?),
+        };
+        store.open().map_err(|source| BuildError::Store { store: store.describe(), source })?;
+        log::info!("idempotency records are kept in {}", store.describe());
+        Ok(Idempotency(Settings { store, scope, options }))
+    }
+}
+
+impl<S, B, Scope: HasScope> Transform<S, ServiceRequest> for Builder<Scope>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    type Response = Response<B>;
+    type Error = Error;
+    type Transform = IdempotencyService<S>;
+    type InitError = ();
+    type Future = Ready<Result<Self::Transform, ()>>;
+
+    fn new_transform(&self, service: S) -> Self::Future {
+        let error = match self.clone().build() {
+            Ok(idempotency) => return idempotency.new_transform(service),
+            Err(error) => format!("the idempotency middleware cannot start: {error}"),
+        };
+        // actix drops the cause, so an app without a logger would learn nothing.
+        if log::log_enabled!(log::Level::Error) {
+            log::error!("{error}");
+        } else {
+            eprintln!("{error}");
+        }
+        ready(Err(()))
+    }
+}
+
+impl<Scope> fmt::Debug for Builder<Scope> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Scoped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scoped")
+    }
+}
+
+impl fmt::Debug for BuildError {
+    /// The message, since this is what `main` prints for an error.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Lets `?` work in a `main` that returns `io::Result`.
+impl From<BuildError> for std::io::Error {
+    fn from(error: BuildError) -> Self {
+        Self::other(error)
+    }
+}

@@ -1,0 +1,63 @@
+//! `Idempotent` as middleware.
+
+use std::{
+    future::{Ready, ready},
+    rc::Rc,
+};
+
+use actix_service::{Service, Transform, forward_ready};
+use actix_web::{
+    Error,
+    body::MessageBody,
+    dev::{ServiceRequest, ServiceResponse},
+};
+
+use super::passage::{self, Passage, Response};
+use crate::engine::{Idempotent, Position, Visit};
+
+impl<S, B> Transform<S, ServiceRequest> for Idempotent
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    type Response = Response<B>;
+    type Error = Error;
+    type Transform = IdempotentService<S>;
+    type InitError = ();
+    type Future = Ready<Result<Self::Transform, ()>>;
+
+    fn new_transform(&self, service: S) -> Self::Future {
+        let (service, marker) = (Rc::new(service), *self);
+        ready(Ok(IdempotentService { service, marker }))
+    }
+}
+
+pub struct IdempotentService<S> {
+    service: Rc<S>,
+    marker: Idempotent,
+}
+
+impl<S, B> Service<ServiceRequest> for IdempotentService<S>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    type Response = Response<B>;
+    type Error = Error;
+    type Future = Passage<S::Future, B>;
+
+    forward_ready!(service);
+
+    fn call(&self, request: ServiceRequest) -> Self::Future {
+        let Some(outer) = Visit::of(&request) else {
+            return passage::straight(&*self.service, request);
+        };
+        let may_have_key = outer.settings.options.key.may_find(&request);
+        let position = Position {
+            settings: Rc::clone(&outer.settings),
+            marker: Some(self.marker),
+            outer: Some(outer),
+        };
+        passage::through_engine(&self.service, request, position, may_have_key)
+    }
+}

@@ -1,0 +1,132 @@
+//! The middleware that an app, a scope or a resource wraps.
+
+use std::{
+    fmt,
+    future::{Ready, ready},
+    rc::Rc,
+};
+
+use actix_service::{Service, Transform, forward_ready};
+use actix_web::{
+    Error,
+    body::MessageBody,
+    dev::{ServiceRequest, ServiceResponse},
+};
+
+use super::{
+    Builder, NoScope,
+    passage::{self, Passage, Response},
+};
+use crate::{
+    engine::{Position, Settings, Visit, detach, takes_part, within_limit},
+    store::{self, RecordId},
+};
+
+/// The middleware, and a handle to its store. Clones share the store.
+///
+/// [`Idempotency::builder()`] can be wrapped directly. Call [`build`](Builder::build) to get
+/// start-up errors as values, or to keep a handle.
+#[derive(Clone)]
+pub struct Idempotency(pub(super) Settings);
+
+impl Idempotency {
+    /// Starts with the default settings. A [`scope`](Builder::scope) must follow.
+    pub fn builder() -> Builder<NoScope> {
+        Builder::new()
+    }
+
+    /// Deletes an operation's record or trace, so that its key runs again, and says whether there
+    /// was one. A request that is still running keeps its claim.
+    ///
+    /// Refusals, logs and [`Outcome`](crate::Outcome) give the id.
+    pub async fn forget(&self, id: RecordId) -> Result<bool, store::Error> {
+        within_limit(self.0.store.remove(id)).await
+    }
+
+    /// Waits for this process's handlers whose clients have gone, and for records that are still
+    /// being written.
+    ///
+    /// A worker stops as soon as it has no connections, so after `run()` is too late:
+    ///
+    /// ```no_run
+    /// # use actix_web::{App, HttpServer};
+    /// # async fn serve(idempotency: actix_web_idempotency::Idempotency) -> std::io::Result<()> {
+    /// let handle = idempotency.clone();
+    /// HttpServer::new(move || App::new().wrap(idempotency.clone()))
+    ///     .shutdown_signal(async move {
+    ///         let _ = actix_web::rt::signal::ctrl_c().await;
+    ///         handle.drain().await;
+    ///     })
+    ///     .bind("127.0.0.1:8080")?
+    ///     .run()
+    ///     .await
+    /// # }
+    /// ```
+    pub async fn drain(&self) {
+        detach::drain().await;
+    }
+}
+
+impl fmt::Debug for Idempotency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Idempotency").field(&self.0.store.describe()).finish()
+    }
+}
+
+impl<S, B> Transform<S, ServiceRequest> for Idempotency
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    type Response = Response<B>;
+    type Error = Error;
+    type Transform = IdempotencyService<S>;
+    type InitError = ();
+    type Future = Ready<Result<Self::Transform, ()>>;
+
+    fn new_transform(&self, service: S) -> Self::Future {
+        let options = &self.0.options;
+        ready(Ok(IdempotencyService {
+            service: Rc::new(service),
+            has_transactions: self.0.store.transactions().is_some(),
+            has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
+            settings: Rc::new(self.0.clone()),
+        }))
+    }
+}
+
+pub struct IdempotencyService<S> {
+    service: Rc<S>,
+    settings: Rc<Settings>,
+    /// Then any request may open one.
+    has_transactions: bool,
+    /// Then `RequireKey` and the extractor need the settings even without a key.
+    has_own_key_rules: bool,
+}
+
+impl<S, B> Service<ServiceRequest> for IdempotencyService<S>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    type Response = Response<B>;
+    type Error = Error;
+    type Future = Passage<S::Future, B>;
+
+    forward_ready!(service);
+
+    fn call(&self, request: ServiceRequest) -> Self::Future {
+        let may_have_key = self.settings.options.key.may_find(&request);
+        let outer = Visit::of(&request);
+        let is_needed = may_have_key
+            || outer.is_some()
+            || self.has_transactions
+            || (self.has_own_key_rules && takes_part(request.method()));
+        if !is_needed {
+            return passage::straight(&*self.service, request);
+        }
+        let settings = Rc::clone(&self.settings);
+        let position = Position { settings, marker: None, outer };
+        passage::through_engine(&self.service, request, position, may_have_key)
+    }
+}

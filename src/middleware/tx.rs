@@ -1,0 +1,134 @@
+use std::{
+    any::Any,
+    fmt,
+    ops::{Deref, DerefMut},
+    rc::Rc,
+};
+
+use actix_web::{
+    Error, FromRequest, HttpRequest,
+    dev::Payload,
+    error::{ErrorInternalServerError, InternalError},
+};
+use futures_util::future::LocalBoxFuture;
+use sqlx::{PgConnection, PgTransaction};
+
+use crate::{
+    engine::{
+        Visit, refusal, within_limit,
+        work::{Completion, Work},
+    },
+    problem::{Cause, Problem},
+    store::{self, PostgresStore, StoreFuture},
+};
+
+/// Extracts a transaction that commits together with the response's record. A kill at any instant
+/// leaves the handler's writes and the record, or neither.
+///
+/// It needs an [`Idempotency`](crate::Idempotency) on a [`PostgresStore`], whose pool it uses.
+///
+/// | The handler | Its writes | The client gets |
+/// | --- | --- | --- |
+/// | answers 2xx or 3xx | commit, with the record if there is a key | the response |
+/// | answers 4xx or 5xx | roll back; a 4xx is then recorded on its own | the response |
+/// | panics | roll back | no response |
+/// | lost its lease, or the commit fails | roll back | 500 |
+///
+/// ```
+/// use actix_web::{HttpResponse, Result, error::ErrorInternalServerError};
+/// use actix_web_idempotency::postgres::Tx;
+///
+/// async fn create_order(mut tx: Tx) -> Result<HttpResponse> {
+///     let id: i64 = sqlx::query_scalar("INSERT INTO orders DEFAULT VALUES RETURNING id")
+///         .fetch_one(&mut *tx)
+///         .await
+///         .map_err(ErrorInternalServerError)?;
+///     Ok(HttpResponse::Created().json(id))
+/// }
+/// ```
+///
+/// Do not commit it yourself, and do not move it into a task that outlives the handler.
+pub struct Tx {
+    /// Taken only by `drop`.
+    transaction: Option<PgTransaction<'static>>,
+    visit: Rc<Visit>,
+}
+
+impl Tx {
+    async fn begin(visit: Option<Rc<Visit>>, request: HttpRequest) -> Result<Self, Error> {
+        let misuse = |cause: &dyn fmt::Display| {
+            log::error!("cannot extract `Tx`: {cause}");
+            ErrorInternalServerError("The transaction could not begin.")
+        };
+        let store = visit.as_ref().and_then(|v| v.settings.store.transactions()?.downcast_ref());
+        let (Some(pool), Some(visit)) = (store.map(PostgresStore::pool).cloned(), visit) else {
+            return Err(misuse(
+                &"wrap the app in an `Idempotency` whose store is a `PostgresStore`",
+            ));
+        };
+
+        let earlier = visit.work.take().map_err(|error| misuse(&error))?;
+        let earlier = earlier.and_then(|work| (work as Box<dyn Any>).downcast().ok());
+        // From here on, a drop puts the slot in order.
+        let mut tx = Self { transaction: earlier.map(|transaction| *transaction), visit };
+        if tx.transaction.is_none() {
+            let begin = Box::pin(async { pool.begin().await.map_err(store::Error::unavailable) });
+            tx.transaction = Some(within_limit(begin).await.map_err(|error| {
+                log::error!("cannot begin a transaction: {error}");
+                let problem = Problem::from(Cause::StoreUnavailable);
+                let mut response = refusal(Some(&tx.visit.settings), &problem, &request);
+                response.extensions_mut().insert(crate::Disposition::Release);
+                InternalError::from_response(problem, response)
+            })?);
+        }
+        Ok(tx)
+    }
+}
+
+impl FromRequest for Tx {
+    type Error = Error;
+    type Future = LocalBoxFuture<'static, Result<Self, Error>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        Box::pin(Self::begin(Visit::of(request), request.clone()))
+    }
+}
+
+const PRESENT: &str = "a `Tx` has its transaction until it is dropped";
+
+impl Deref for Tx {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        self.transaction.as_ref().expect(PRESENT)
+    }
+}
+
+impl DerefMut for Tx {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        self.transaction.as_mut().expect(PRESENT)
+    }
+}
+
+impl Drop for Tx {
+    fn drop(&mut self) {
+        let work = self.transaction.take().map(|transaction| Box::new(transaction) as _);
+        self.visit.work.put_back(work);
+    }
+}
+
+impl fmt::Debug for Tx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tx").finish_non_exhaustive()
+    }
+}
+
+impl Work for PgTransaction<'static> {
+    fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()> {
+        Box::pin(PostgresStore::commit(*self, completion))
+    }
+
+    fn roll_back(self: Box<Self>) -> StoreFuture<'static, ()> {
+        Box::pin(async { self.rollback().await.map_err(store::Error::unavailable) })
+    }
+}

@@ -1,0 +1,114 @@
+//! Makes stored bytes unreadable without the scope and the client's key.
+//!
+//! A record is `version (1) | nonce (12) | ciphertext | tag (16)`, in AES-256-GCM with the version
+//! and the record id as associated data. A trace is `version (1)`, then a keyed hash of the
+//! fingerprint (16) if that was known.
+
+use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
+use bytes::Bytes;
+use postcard::ser_flavors::Size;
+use sha2::{Digest, Sha256};
+
+use super::Record;
+use crate::{
+    digest,
+    fingerprint::Fingerprint,
+    key::Key,
+    store::{Error, RecordId},
+};
+
+const VERSION: u8 = 1;
+const NONCE: usize = 12;
+const TAG: usize = 16;
+const TRACE: usize = 17;
+
+pub(crate) struct Seal {
+    pub(crate) id: RecordId,
+    secret: [u8; 32],
+}
+
+/// What a claim leaves in the store while its handler runs.
+pub(crate) struct Trace(Option<[u8; TRACE]>);
+
+impl Seal {
+    pub(crate) fn new(id: RecordId, scope: &str, key: &Key) -> Self {
+        let secret = digest::finish(digest::of_fields(b'S', &[scope.as_bytes(), key.as_bytes()]));
+        Self { id, secret }
+    }
+
+    pub(crate) fn close(&self, record: &Record<'_>) -> Result<Bytes, Error> {
+        let size = postcard::serialize_with_flavor(record, Size::default());
+        let mut sealed = vec![VERSION; 1 + NONCE + size.map_err(Error::unavailable)? + TAG];
+        let (nonce, text, tag) = split(&mut sealed)?;
+        postcard::to_slice(record, text).map_err(Error::unavailable)?;
+        *nonce = rand::random();
+        let made = (self.cipher())
+            .encrypt_inout_detached((&*nonce).into(), &self.associated_data(), text.into())
+            .map_err(|_| Error::unavailable("the record is too large to seal"))?;
+        *tag = made.into();
+        Ok(sealed.into())
+    }
+
+    /// Returns the plaintext, for [`Record::read`].
+    pub(crate) fn open(&self, sealed: Bytes) -> Result<Bytes, Error> {
+        let mut sealed = Vec::from(sealed);
+        let (nonce, text, tag) = split(&mut sealed)?;
+        let (length, data) = (text.len(), self.associated_data());
+        (self.cipher())
+            .decrypt_inout_detached((&*nonce).into(), &data, text.into(), (&*tag).into())
+            .map_err(|_| Error::Damaged)?;
+        Ok(Bytes::from(sealed).slice(1 + NONCE..1 + NONCE + length))
+    }
+
+    pub(crate) fn trace(&self, fingerprint: Option<&Fingerprint>) -> Trace {
+        Trace(fingerprint.map(|fingerprint| {
+            // The input has a fixed length, and fits one SHA-256 block.
+            let hash = Sha256::new_with_prefix(self.secret).chain_update(&fingerprint[..23]);
+            let mut trace = [VERSION; TRACE];
+            trace[1..].copy_from_slice(&digest::finish(hash)[1..TRACE]);
+            trace
+        }))
+    }
+
+    fn cipher(&self) -> Aes256Gcm {
+        Aes256Gcm::new((&self.secret).into())
+    }
+
+    fn associated_data(&self) -> [u8; 33] {
+        let mut data = [VERSION; 33];
+        data[1..].copy_from_slice(self.id.as_bytes());
+        data
+    }
+}
+
+type Parts<'a> = (&'a mut [u8; NONCE], &'a mut [u8], &'a mut [u8; TAG]);
+
+fn split(sealed: &mut [u8]) -> Result<Parts<'_>, Error> {
+    let [VERSION, rest @ ..] = sealed else {
+        return Err(Error::Damaged);
+    };
+    let (nonce, rest) = rest.split_first_chunk_mut().ok_or(Error::Damaged)?;
+    let (text, tag) = rest.split_last_chunk_mut().ok_or(Error::Damaged)?;
+    Ok((nonce, text, tag))
+}
+
+impl<'a> Record<'a> {
+    pub(crate) fn read(plaintext: &'a [u8]) -> Result<Self, Error> {
+        postcard::from_bytes(plaintext).map_err(|_| Error::Damaged)
+    }
+}
+
+impl Trace {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        self.0.as_ref().map_or(&[VERSION], |trace| trace)
+    }
+
+    /// Whether this request may be the one that left `earlier`.
+    pub(crate) fn follows(&self, earlier: &[u8]) -> Result<bool, Error> {
+        match earlier {
+            [VERSION] => Ok(true),
+            [VERSION, ..] if earlier.len() == TRACE => Ok(earlier == self.as_bytes()),
+            _ => Err(Error::Damaged),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    str::FromStr,
+};
+
+/// The name of one operation in stores, logs and refusals: a SHA-256 of scope, method, route and
+/// key. It prints and parses as 64 hex digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RecordId([u8; 32]);
+
+impl RecordId {
+    /// The digest's bytes.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    /// Spreads ids over `shards` locks.
+    pub(crate) fn shard(&self, shards: usize) -> usize {
+        usize::from(self.0[31]) % shards
+    }
+}
+
+impl From<[u8; 32]> for RecordId {
+    fn from(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl Hash for RecordId {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        // Part of a digest is as well spread as the whole.
+        state.write(&self.0[..16]);
+    }
+}
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut digits = [0; 64];
+        hex::encode_to_slice(self.0, &mut digits).map_err(|_| fmt::Error)?;
+        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl fmt::Debug for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RecordId({self})")
+    }
+}
+
+/// The text is not a [`RecordId`].
+#[derive(Debug, thiserror::Error)]
+#[error("a record id is 64 hex digits")]
+#[non_exhaustive]
+pub struct InvalidRecordId;
+
+impl FromStr for RecordId {
+    type Err = InvalidRecordId;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = hex::FromHex::from_hex(text).map_err(|_| InvalidRecordId)?;
+        Ok(Self(bytes))
+    }
+}

@@ -1,0 +1,153 @@
+//! The lease protocol in SQL. `schema.sql` describes the rows.
+
+use futures_util::future::BoxFuture;
+use sqlx::{
+    PgConnection, PgPool, Row,
+    postgres::{PgArguments, PgRow},
+    query::Query,
+};
+use tokio::time::timeout;
+
+use crate::store::{
+    Error, RecordId,
+    lease::{Ending, Lease, ROUND_TRIP_LIMIT, Reply, Server},
+};
+
+const SWEEP_BATCH: i64 = 1000;
+
+/// `now()` would be the start of the handler's transaction.
+const COMPLETE: &str = "
+    UPDATE idempotency_records
+    SET data = $3, lease_until = NULL, earlier_expiry = NULL,
+        expires_at = clock_timestamp() + $4 * interval '1 ms'
+    WHERE id = $1 AND owner = $2";
+
+const RELEASE: &str = "
+    WITH restored AS (
+        UPDATE idempotency_records
+        SET owner = NULL, lease_until = '-infinity', expires_at = earlier_expiry, earlier_expiry = NULL
+        WHERE id = $1 AND owner = $2 AND earlier_expiry IS NOT NULL RETURNING id
+    ), deleted AS (
+        DELETE FROM idempotency_records
+        WHERE id = $1 AND owner = $2 AND earlier_expiry IS NULL AND lease_until IS NOT NULL
+        RETURNING id
+    )
+    SELECT id FROM restored UNION ALL SELECT id FROM deleted";
+
+const ABANDON: &str = "
+    UPDATE idempotency_records
+    SET owner = NULL, lease_until = '-infinity', earlier_expiry = NULL,
+        expires_at = now() + (expires_at - lease_until)
+    WHERE id = $1 AND owner = $2 AND lease_until IS NOT NULL";
+
+/// A locked row is being completed. Waiting for it would hold up every other lease.
+const RENEW: &str = "
+    UPDATE idempotency_records
+    SET lease_until = now() + $3 * interval '1 ms',
+        expires_at = now() + $3 * interval '1 ms' + (expires_at - lease_until)
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM idempotency_records JOIN unnest($1, $2) AS held (id, owner) USING (id, owner)
+        WHERE lease_until IS NOT NULL FOR UPDATE OF idempotency_records SKIP LOCKED
+    ))";
+
+const SWEEP: &str = "
+    DELETE FROM idempotency_records WHERE id = ANY (ARRAY(
+        SELECT id FROM idempotency_records WHERE expires_at <= now()
+        ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED
+    ))";
+
+const REMOVE: &str = "
+    DELETE FROM idempotency_records WHERE id = $1 AND (lease_until IS NULL OR lease_until <= now())";
+
+type Statement<'a> = Query<'a, sqlx::Postgres, PgArguments>;
+
+pub(super) struct Postgres(pub(super) PgPool);
+
+impl Postgres {
+    pub(super) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
+        Ok(self.execute(sqlx::query(REMOVE).bind(id.as_bytes())).await? > 0)
+    }
+
+    async fn execute(&self, statement: Statement<'static>) -> Result<u64, Error> {
+        let done = self.call(|connection| Box::pin(statement.execute(connection)));
+        Ok(done.await?.rows_affected())
+    }
+
+    /// Borrows a connection for one statement.
+    async fn call<T>(
+        &self,
+        run: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, sqlx::Result<T>>,
+    ) -> Result<T, Error> {
+        let mut connection = self.0.acquire().await.map_err(Error::unavailable)?;
+        let Ok(result) = timeout(ROUND_TRIP_LIMIT, run(&mut connection)).await else {
+            // Back in the pool it would wait for the reply, and keep its place meanwhile.
+            drop(connection.detach());
+            return Err(Error::TimedOut);
+        };
+        result.map_err(Error::unavailable)
+    }
+}
+
+fn for_owner(sql: &'static str, lease: &Lease) -> Statement<'static> {
+    sqlx::query(sql).bind(lease.id.as_bytes()).bind(lease.owner)
+}
+
+/// Changes one row if the owner still has the claim, else none.
+pub(super) fn completion(lease: &Lease, record: &[u8], ttl_ms: u64) -> Statement<'static> {
+    for_owner(COMPLETE, lease).bind(record).bind(ttl_ms as i64)
+}
+
+fn reply(row: PgRow) -> sqlx::Result<Reply> {
+    let data = row.try_get::<Option<Vec<u8>>, _>(1)?.map(Into::into);
+    Ok(match row.try_get(0)? {
+        true => Reply::Won(data),
+        false => Reply::Recorded(data.unwrap_or_default()),
+    })
+}
+
+impl Server for Postgres {
+    async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<Reply, Error> {
+        let claim = for_owner(include_str!("claim.sql"), lease)
+            .bind(lease.length_ms as i64)
+            .bind(lease.ttl_ms as i64)
+            .bind(trace)
+            .try_map(reply);
+        // `fetch_optional` could return before the statement has committed.
+        let mut rows = self.call(|connection| Box::pin(claim.fetch_all(connection))).await?;
+        Ok(rows.pop().unwrap_or(Reply::Busy))
+    }
+
+    async fn complete(&self, lease: &Lease, record: &[u8], ttl_ms: u64) -> Result<bool, Error> {
+        Ok(self.execute(completion(lease, record, ttl_ms)).await? > 0)
+    }
+
+    async fn end(&self, lease: &Lease, ending: Ending) -> Result<bool, Error> {
+        let sql = match ending {
+            Ending::Release => RELEASE,
+            Ending::Abandon => ABANDON,
+        };
+        Ok(self.execute(for_owner(sql, lease)).await? > 0)
+    }
+
+    async fn renew(&self, leases: &[Lease]) -> Result<(), Error> {
+        let (ids, owners): (Vec<_>, Vec<_>) =
+            leases.iter().map(|lease| (*lease.id.as_bytes(), lease.owner)).unzip();
+        let length_ms = leases.first().map_or(0, |lease| lease.length_ms as i64);
+        let renewal = sqlx::query(RENEW).bind(ids).bind(owners).bind(length_ms);
+        self.execute(renewal).await.map(drop)
+    }
+
+    async fn sweep(&self) -> Result<bool, Error> {
+        Ok(self.execute(sqlx::query(SWEEP).bind(SWEEP_BATCH)).await? == SWEEP_BATCH as u64)
+    }
+
+    fn for_keeper(&self) -> Self {
+        // The app's options carry its `after_connect`, which may set the search path. One
+        // connection each for renewals, endings and the sweep.
+        let options = (self.0.options().clone())
+            .min_connections(0)
+            .max_connections(3)
+            .acquire_timeout(ROUND_TRIP_LIMIT);
+        Self(options.connect_lazy_with((*self.0.connect_options()).clone()))
+    }
+}
