@@ -2,11 +2,9 @@
 //!
 //! This is only a hint about how to wait. The store alone says who holds an id.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    sync::LazyLock,
-};
+use std::{collections::hash_map::Entry, sync::LazyLock};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -30,16 +30,21 @@ impl From<[u8; 32]> for RecordId {
 impl Hash for RecordId {
     fn hash<H: Hasher>(&self, state: &mut H) {
         // Part of a digest is as well spread as the whole.
-        state.write(&self.0[..16]);
+        state.write(&self.0[..8]);
     }
 }
 
 impl fmt::Display for RecordId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut digits = [0; 64];
-        hex::encode_to_slice(self.0, &mut digits).map_err(|_| fmt::Error)?;
-        f.write_str(str::from_utf8(&digits).map_err(|_| fmt::Error)?)
+        f.write_str(str::from_utf8(&to_hex(&self.0)).map_err(|_| fmt::Error)?)
     }
+}
+
+pub(super) fn to_hex(digest: &[u8; 32]) -> [u8; 64] {
+    let mut digits = [0; 64];
+    // Fails only on a buffer of the wrong size.
+    let _ = hex::encode_to_slice(digest, &mut digits);
+    digits
 }
 
 impl fmt::Debug for RecordId {

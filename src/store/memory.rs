@@ -1,5 +1,5 @@
 use std::{
-    collections::{HashMap, hash_map},
+    collections::hash_map,
     fmt,
     future::ready,
     sync::{
@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{Claim, Error, Hold, LONGEST_TTL, RecordId, Store, StoreFuture};

@@ -1,6 +1,4 @@
-//! Records in cacache. An entry's key is the id in hex, and its `time` is its expiry.
-//!
-//! A small record is the entry's `metadata`, in base64. A large one is a content file.
+//! Finished records, in cacache. An entry's key is the id in hex.
 
 use std::{
     fs,
@@ -8,13 +6,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use cacache::{Algorithm, Integrity, Metadata, Value, WriteOpts};
+use cacache::Algorithm;
 use sha1::{Digest, Sha1};
 use sha2::Sha256;
 
-use super::{Expiring, now, private};
+use super::{
+    line::{self, Entry, Line},
+    now, private,
+};
 use crate::store::{Error, RecordId};
 
 pub(super) const INDEX: &str = "index-v5";
@@ -22,131 +22,133 @@ pub(super) const CONTENT: &str = "content-v2/sha256";
 pub(super) const TEMPORARY: &str = "tmp";
 
 const INLINE_LIMIT: usize = 8 << 10;
-/// cacache reads an entry without an integrity as deleted, so an inline one names empty content.
-const NO_CONTENT: &str = "sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=";
 
 /// One id's place in the cache. Changing it needs the id's lock.
 pub(super) struct Slot<'a> {
     root: &'a Path,
     id: RecordId,
     key: String,
-    bucket: PathBuf,
-}
-
-pub(super) enum Lookup {
-    Missing,
-    Expired,
-    Live(Bytes),
 }
 
 impl<'a> Slot<'a> {
     pub(super) fn new(root: &'a Path, id: RecordId) -> Self {
-        let key = id.to_string();
-        let bucket = fan_out(root, INDEX, &hex::encode(Sha1::digest(&key)));
-        Self { root, id, key, bucket }
+        Self { root, id, key: id.to_string() }
+    }
+
+    pub(super) fn bucket(&self) -> PathBuf {
+        fan_out(self.root, INDEX, &Sha1::digest(&self.key))
+    }
+
+    pub(super) fn content_path(&self, hash: &[u8; 32]) -> PathBuf {
+        fan_out(self.root, CONTENT, hash)
     }
 
     /// The live record, if it reads at the first try. Needs no lock, and `None` proves nothing.
     pub(super) fn peek(&self) -> Option<Bytes> {
-        let entry = cacache::index::find(self.root, &self.key).ok()??;
-        is_live(&entry).then(|| self.load(entry).ok())?
+        self.load(self.find().ok()?.filter(Line::is_live)?.entry).ok()
     }
 
-    pub(super) fn read(&self) -> Result<Lookup, Error> {
-        if !fs::exists(&self.bucket)? {
-            return Ok(Lookup::Missing);
+    /// The live record. An expired one is deleted.
+    pub(super) fn read(&self) -> Result<Option<Bytes>, Error> {
+        if !fs::exists(self.bucket())? {
+            return Ok(None);
         }
         // cacache reads a damaged line as "no entry", but a bucket exists only for a record.
-        let entry = self.entry()?.ok_or(Error::Damaged)?;
-        if !is_live(&entry) {
-            return Ok(Lookup::Expired);
+        match self.find()?.ok_or(Error::Damaged)? {
+            line if line.is_live() => self.load(line.entry).map(Some),
+            _ => self.remove().map(|_| None),
         }
-        self.load(entry).map(Lookup::Live)
     }
 
-    /// Stores the record, and returns the files that hold it.
-    pub(super) fn write(&self, record: &Expiring) -> Result<Vec<PathBuf>, Error> {
-        let options = WriteOpts::new().time(record.expires.into());
-        let mut files = Vec::with_capacity(2);
-        let options = if record.bytes.len() <= INLINE_LIMIT {
-            let integrity = NO_CONTENT.parse().map_err(Error::unavailable)?;
-            let text = Value::String(BASE64_STANDARD.encode(&record.bytes));
-            options.integrity(integrity).metadata(text)
-        } else {
-            // With the id in front, no two ids share a content file.
-            let content = [self.id.as_bytes(), &record.bytes[..]].concat();
-            let path = fan_out(self.root, CONTENT, &hex::encode(Sha256::digest(&content)));
-            let write =
-                || cacache::write_hash_sync_with_algo(Algorithm::Sha256, self.root, &content);
-            let integrity = in_private_folder(&path, || write().map_err(io_error))?;
-            files.push(path);
-            options.integrity(integrity).size(content.len())
+    pub(super) fn load(&self, entry: Entry) -> Result<Bytes, Error> {
+        let hash = match entry {
+            Entry::Inline(record) => return Ok(record),
+            Entry::Content(hash) => hash,
+            Entry::Trace(_) => return Err(Error::Damaged),
         };
-        // Made here, because cacache would make it readable by all. Emptied, so that damage to
-        // the new line cannot uncover an older one.
-        let mut create = private::file();
-        let bucket = in_private_folder(&self.bucket, || create.open(&self.bucket))?;
-        if bucket.metadata()?.len() > 0 {
-            create.truncate(true).open(&self.bucket)?;
-        }
-        cacache::index::insert(self.root, &self.key, options).map_err(io_error)?;
-        files.push(self.bucket.clone());
-        Ok(files)
-    }
-
-    /// Deletes the entry, its content and the folders that this empties.
-    pub(super) fn remove(&self) -> Result<bool, Error> {
-        if let Some(entry) = self.entry()?.filter(|entry| entry.metadata.is_null()) {
-            remove_with_folders(&self.content_path(&entry.integrity))?;
-        }
-        Ok(remove_with_folders(&self.bucket)?)
-    }
-
-    fn entry(&self) -> io::Result<Option<Metadata>> {
-        cacache::index::find(self.root, &self.key).map_err(io_error)
-    }
-
-    fn load(&self, entry: Metadata) -> Result<Bytes, Error> {
-        if let Value::String(text) = entry.metadata {
-            let record = BASE64_STANDARD.decode(text).map_err(|_| Error::Damaged)?;
-            return Ok(record.into());
-        }
-        let content = match cacache::read_hash_sync(self.root, &entry.integrity) {
+        let integrity = line::integrity(&hash).parse().map_err(Error::unavailable)?;
+        let content = match cacache::read_hash_sync(self.root, &integrity) {
             Ok(content) => Bytes::from(content),
             Err(cacache::Error::IoError(error, _)) if error.kind() != NotFound => Err(error)?,
             Err(_) => return Err(Error::Damaged),
         };
-        let record = content.strip_prefix(self.id.as_bytes());
-        Ok(content.slice_ref(record.ok_or(Error::Damaged)?))
+        let record = content.strip_prefix(self.id.as_bytes()).ok_or(Error::Damaged)?;
+        Ok(content.slice_ref(record))
     }
 
-    fn content_path(&self, integrity: &Integrity) -> PathBuf {
-        fan_out(self.root, CONTENT, &integrity.to_hex().1)
+    pub(super) fn entry_for(&self, record: &Bytes) -> Entry {
+        if record.len() <= INLINE_LIMIT {
+            return Entry::Inline(record.clone());
+        }
+        // With the id in front, no two ids share a content file.
+        let hasher = Sha256::new_with_prefix(self.id.as_bytes()).chain_update(record);
+        Entry::Content(hasher.finalize().into())
+    }
+
+    pub(super) fn write_content(&self, path: &Path, record: &[u8]) -> io::Result<()> {
+        let content = [self.id.as_bytes(), record].concat();
+        let write = || cacache::write_hash_sync_with_algo(Algorithm::Sha256, self.root, &content);
+        in_private_folders(path, || write().map(drop).map_err(io_error))
+    }
+
+    /// Makes a lockfile that ends in a record the id's bucket, and returns the bucket's path.
+    pub(super) fn adopt(&self, lockfile: &Path) -> io::Result<PathBuf> {
+        let bucket = self.bucket();
+        in_private_folders(&bucket, || fs::rename(lockfile, &bucket))?;
+        Ok(bucket)
+    }
+
+    /// Deletes the entry, its content and the folders that this empties.
+    pub(super) fn remove(&self) -> Result<bool, Error> {
+        if let Some(line) = self.find()? {
+            self.remove_content(&line.entry)?;
+        }
+        Ok(remove_with_folders(&self.bucket())?)
+    }
+
+    pub(super) fn remove_content(&self, entry: &Entry) -> io::Result<()> {
+        match entry {
+            Entry::Content(hash) => remove_with_folders(&self.content_path(hash)).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    fn find(&self) -> io::Result<Option<Line>> {
+        let found = cacache::index::find(self.root, &self.key).map_err(io_error)?;
+        Ok(found.and_then(|found| {
+            let entry = Entry::record(&found.integrity.to_string(), found.metadata.as_str())?;
+            Some(Line { entry, expires: found.time.try_into().ok()? })
+        }))
     }
 }
 
 /// One item for each entry, so that a caller can pace itself: the id if the entry has expired.
 pub(super) fn scan(root: &Path) -> impl Iterator<Item = Option<RecordId>> {
-    cacache::index::ls(root).map(|entry| entry.ok().filter(|e| !is_live(e))?.key.parse().ok())
-}
-
-fn is_live(entry: &Metadata) -> bool {
-    entry.time > now().into()
+    let expired = |entry: cacache::Metadata| (entry.time <= now().into()).then_some(entry.key);
+    cacache::index::ls(root).map(move |entry| expired(entry.ok()?)?.parse().ok())
 }
 
 /// cacache's layout, which it does not expose: a digest in hex, split 2/2/rest.
-fn fan_out(root: &Path, tree: &str, digest: &str) -> PathBuf {
-    let (first, rest) = digest.split_at_checked(2).unwrap_or_default();
-    let (second, rest) = rest.split_at_checked(2).unwrap_or_default();
+fn fan_out(root: &Path, tree: &str, digest: &[u8]) -> PathBuf {
+    let digits = hex::encode(digest);
     let mut path = PathBuf::with_capacity(root.as_os_str().len() + 96);
     path.push(root);
-    path.extend([tree, first, second, rest]);
+    path.extend([tree, &digits[..2], &digits[2..4], &digits[4..]]);
     path
 }
 
-/// Makes the file's folders and runs `create`, again if a sweep takes the empty folders between.
-fn in_private_folder<T>(file: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let attempt = || private::create_dir_all(file.parent().unwrap_or(file)).and_then(|()| create());
+/// Makes the file's two folders, which cacache would make readable by all, and runs `create`.
+/// Tries again, since a sweep may take the empty folders in between.
+fn in_private_folders(file: &Path, create: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    let attempt = || {
+        for folder in [2, 1].into_iter().filter_map(|up| file.ancestors().nth(up)) {
+            match private::folder().create(folder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                other => other?,
+            }
+        }
+        create()
+    };
     attempt().or_else(|_| attempt())
 }
 

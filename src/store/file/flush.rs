@@ -45,15 +45,11 @@ impl Flusher {
         Ok(Self(backlog))
     }
 
-    pub(super) fn flush(
-        &self,
-        files: impl AsRef<[PathBuf]> + IntoIterator<Item = PathBuf>,
-        durability: Durability,
-    ) -> io::Result<()> {
+    pub(super) fn flush(&self, file: PathBuf, durability: Durability) -> io::Result<()> {
         if durability == Durability::Now {
-            return sync_each(&self.0.root, files.as_ref());
+            return sync_each(&self.0.root, &[file]);
         }
-        self.0.files.lock().extend(files);
+        self.0.files.lock().push(file);
         Ok(())
     }
 }

@@ -1,7 +1,4 @@
-//! One id's lock, which is also its write-ahead log.
-//!
-//! The file is a list of frames, of which the last whole one counts:
-//! `kind (1) | expiry (8) | length (8) | CRC-32 of these (4) | bytes | CRC-32 of the bytes (4)`.
+//! One id's lock, which is also its write-ahead log: a trace, then the record.
 
 use std::{
     fs::{self, TryLockError},
@@ -9,34 +6,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bytes::{Buf, BufMut, Bytes};
 use same_file::Handle;
 
-use super::{Expiring, private};
+use super::{
+    line::{Entry, Line},
+    private,
+};
 use crate::store::{Error, RecordId};
-
-const TRACE: u8 = b'T';
-const RECORD: u8 = b'R';
-const HEADER: usize = 17;
-const CHECKSUM: usize = 4;
-
-#[derive(Clone)]
-pub(super) enum Frame {
-    Trace(Expiring),
-    Record(Expiring),
-}
 
 pub(super) struct Lockfile {
     handle: Handle,
-    id: RecordId,
-    path: PathBuf,
-    last: Option<Frame>,
-    /// Where the last whole frame ends.
-    end: u64,
-    /// Whether the file or its cursor may reach past `end`.
+    pub(super) id: RecordId,
+    pub(super) path: PathBuf,
+    /// Each with the offset of its end.
+    lines: Vec<(Line, u64)>,
+    /// Whether the file or its cursor may reach past the last of `lines`.
     has_tail: bool,
-    /// The length that `restore` goes back to.
-    restore_point: u64,
 }
 
 impl Lockfile {
@@ -47,24 +32,14 @@ impl Lockfile {
         for _ in 0..8 {
             let file = private::file().open(&path)?;
             match file.try_lock() {
-                Ok(()) => {}
                 Err(TryLockError::WouldBlock) => break,
-                Err(TryLockError::Error(error)) => return Err(error),
+                other => other?,
             }
-            // The last holder may have unlinked this file since we opened it. Its link count
-            // would not tell on NFS, which renames an open file instead.
+            // The last holder may have moved or unlinked this file since we opened it.
             let handle = Handle::from_file(file)?;
             match Handle::from_path(&path) {
                 Ok(linked) if linked == handle => {
-                    return Ok(Some(Self {
-                        handle,
-                        id,
-                        path,
-                        last: None,
-                        end: 0,
-                        has_tail: false,
-                        restore_point: 0,
-                    }));
+                    return Ok(Some(Self { handle, id, path, lines: Vec::new(), has_tail: false }));
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
@@ -73,44 +48,44 @@ impl Lockfile {
         Ok(None)
     }
 
-    pub(super) fn id(&self) -> RecordId {
-        self.id
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// Reads what earlier holders left.
-    pub(super) fn read(&mut self) -> Result<Option<Frame>, Error> {
+    pub(super) fn read(&mut self) -> Result<(), Error> {
         let mut content = Vec::new();
         // `take` spares the two system calls that would size the buffer.
-        (self.handle.as_file().take(u64::MAX)).read_to_end(&mut content)?;
-        let length = content.len() as u64;
-        (self.last, self.end) = last_frame(content.into())?;
-        self.has_tail = length > self.end;
-        self.restore_point = self.end;
-        Ok(self.last.clone())
+        self.handle.as_file().take(u64::MAX).read_to_end(&mut content)?;
+        self.lines = Line::decode_all(&content)?;
+        self.has_tail = content.len() as u64 > self.end();
+        Ok(())
     }
 
-    /// Forgets what earlier holders left.
-    pub(super) fn clear(&mut self) {
-        self.has_tail |= self.end > 0;
-        (self.last, self.end, self.restore_point) = (None, 0, 0);
+    pub(super) fn last(&self) -> Option<&Line> {
+        self.lines.last().map(|(line, _)| line)
     }
 
-    pub(super) fn append(&mut self, frame: Frame) -> io::Result<()> {
-        let mut file = self.handle.as_file();
-        if self.has_tail {
-            file.set_len(self.end)?;
-            file.seek(SeekFrom::Start(self.end))?;
+    /// Takes back the last line. It leaves the file with the next `append` or `close`.
+    pub(super) fn pop(&mut self) {
+        self.has_tail |= self.lines.pop().is_some();
+    }
+
+    /// Takes back a record that did not become safe.
+    pub(super) fn pop_record(&mut self) {
+        if self.last().is_some_and(|line| !matches!(line.entry, Entry::Trace(_))) {
+            self.pop();
         }
-        let encoded = frame.encode();
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.has_tail |= !self.lines.is_empty();
+        self.lines.clear();
+    }
+
+    pub(super) fn append(&mut self, line: Line) -> io::Result<()> {
+        self.cut_tail()?;
+        let encoded = line.encode(self.id)?;
         self.has_tail = true;
-        file.write_all(&encoded)?;
+        self.handle.as_file().write_all(&encoded)?;
         self.has_tail = false;
-        self.end += encoded.len() as u64;
-        self.last = Some(frame);
+        self.lines.push((line, self.end() + encoded.len() as u64));
         Ok(())
     }
 
@@ -118,80 +93,27 @@ impl Lockfile {
         self.handle.as_file().sync_data()
     }
 
-    /// Unlocks, leaving the file as this holder found it.
-    pub(super) fn restore(self) -> io::Result<()> {
-        if self.restore_point == 0 {
-            return self.remove();
+    /// Unlocks. A file without lines is unlinked first.
+    pub(super) fn close(mut self) -> io::Result<()> {
+        if self.lines.is_empty() {
+            return fs::remove_file(&self.path);
         }
-        self.handle.as_file().set_len(self.restore_point)?;
-        self.unlock()
-    }
-
-    /// Unlocks, leaving the trace until `expires`.
-    pub(super) fn abandon(mut self, expires: u64) -> io::Result<()> {
-        if let Some(Frame::Trace(Expiring { bytes, .. })) = self.last.take() {
-            self.append(Frame::Trace(Expiring { bytes, expires }))?;
-        }
-        self.unlock()
-    }
-
-    /// Closing would not do: a child process between `fork` and `exec` shares the lock.
-    pub(super) fn unlock(self) -> io::Result<()> {
+        self.cut_tail()?;
+        // Dropping would not do: a child process between `fork` and `exec` shares the lock.
         self.handle.as_file().unlock()
     }
 
-    /// Unlinks the file while it is still locked.
-    pub(super) fn remove(self) -> io::Result<()> {
-        fs::remove_file(&self.path)
+    fn cut_tail(&mut self) -> io::Result<()> {
+        if self.has_tail {
+            let mut file = self.handle.as_file();
+            file.set_len(self.end())?;
+            file.seek(SeekFrom::Start(self.end()))?;
+            self.has_tail = false;
+        }
+        Ok(())
     }
-}
 
-impl Frame {
-    fn encode(&self) -> Vec<u8> {
-        let (kind, entry) = match self {
-            Self::Trace(entry) => (TRACE, entry),
-            Self::Record(entry) => (RECORD, entry),
-        };
-        let mut out = Vec::with_capacity(HEADER + 2 * CHECKSUM + entry.bytes.len());
-        out.put_u8(kind);
-        out.put_u64(entry.expires);
-        out.put_u64(entry.bytes.len() as u64);
-        out.put_u32(crc32fast::hash(&out));
-        out.put_slice(&entry.bytes);
-        out.put_u32(crc32fast::hash(&entry.bytes));
-        out
+    fn end(&self) -> u64 {
+        self.lines.last().map_or(0, |(_, end)| *end)
     }
-}
-
-/// The last whole frame and where it ends. A kill can cut a later frame short; anything else that
-/// does not read is damage.
-pub(super) fn last_frame(mut content: Bytes) -> Result<(Option<Frame>, u64), Error> {
-    let (length, mut last, mut end) = (content.len(), None, 0);
-    while let Some(mut header) = take_checked(&mut content, HEADER as u64)? {
-        let (kind, expires, size) = (header.get_u8(), header.get_u64(), header.get_u64());
-        let Some(bytes) = take_checked(&mut content, size)? else {
-            break;
-        };
-        last = Some(match kind {
-            TRACE => Frame::Trace(Expiring { bytes, expires }),
-            RECORD => Frame::Record(Expiring { bytes, expires }),
-            _ => return Err(Error::Damaged),
-        });
-        end = length - content.len();
-    }
-    if last.is_none() && length > 0 {
-        return Err(Error::Damaged);
-    }
-    Ok((last, end as u64))
-}
-
-fn take_checked(content: &mut Bytes, size: u64) -> Result<Option<Bytes>, Error> {
-    if (content.len() as u64) < size.saturating_add(CHECKSUM as u64) {
-        return Ok(None);
-    }
-    let bytes = content.split_to(size as usize);
-    if content.get_u32() != crc32fast::hash(&bytes) {
-        return Err(Error::Damaged);
-    }
-    Ok(Some(bytes))
 }

@@ -3,9 +3,11 @@
 mod cache;
 mod directory;
 mod flush;
+mod line;
 mod lockfile;
 mod pool;
 mod private;
+mod protocol;
 mod sweep;
 
 use std::{
@@ -19,11 +21,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use self::{
-    directory::{Directory, Found},
-    flush::Durability,
-    lockfile::Lockfile,
-};
+use self::{directory::Directory, flush::Durability, lockfile::Lockfile, protocol::Found};
 use super::{Claim, Error, Hold, RecordId, Store, StoreFuture, expiry};
 
 /// Keeps records in a directory, shared by every worker and process that sees it.
@@ -87,11 +85,15 @@ impl Store for FileStore {
             let trace = Bytes::copy_from_slice(trace);
             let claim = move |dir: &Directory| dir.claim(id, trace, ttl, durability);
             // Nobody waits for a late win and no handler ran, so it must not look interrupted.
-            let undo = |found: Result<Found, _>| drop(found.map(Found::leave));
+            let undo = |found| {
+                if let Ok(Found::Free(lockfile, _)) = found {
+                    let _ = protocol::release(lockfile);
+                }
+            };
             Ok(match directory.run_or_undo(claim, undo).await? {
                 Found::Record(record) => Claim::Recorded(record),
                 Found::Busy => Claim::Busy,
-                Found::Free { lockfile, trace } => {
+                Found::Free(lockfile, trace) => {
                     let hold = FileHold {
                         directory: Arc::clone(directory),
                         lockfile: Some(Arc::new(Mutex::new(Some(lockfile)))),
@@ -157,7 +159,7 @@ impl Hold for FileHold {
     }
 
     fn release(&mut self) -> StoreFuture<'_, ()> {
-        self.end(|_, slot| Ok(slot.take().map_or(Ok(()), Lockfile::restore)?))
+        self.end(|_, slot| Ok(slot.take().map_or(Ok(()), protocol::release)?))
     }
 
     fn abandon(&mut self) -> StoreFuture<'_, ()> {
@@ -178,23 +180,10 @@ impl Drop for FileHold {
 }
 
 fn abandon(slot: &mut Option<Lockfile>, ttl: Duration) -> std::io::Result<()> {
-    let lockfile = slot.take();
-    lockfile.map_or(Ok(()), |lockfile| lockfile.abandon(expiry_after(ttl)))
+    slot.take().map_or(Ok(()), |lockfile| protocol::abandon(lockfile, ttl))
 }
 
-/// Bytes with their expiry, in milliseconds since the Unix epoch.
-#[derive(Clone)]
-struct Expiring {
-    bytes: Bytes,
-    expires: u64,
-}
-
-impl Expiring {
-    fn is_live(&self) -> bool {
-        self.expires > now()
-    }
-}
-
+/// In milliseconds since the Unix epoch.
 fn expiry_after(ttl: Duration) -> u64 {
     now() + expiry::millis(ttl)
 }

@@ -1,18 +1,15 @@
 //! Files and folders that only their user can open.
 
+use std::fs::{DirBuilder, OpenOptions};
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::{
-    fs::{DirBuilder, OpenOptions},
-    io,
-    path::Path,
-};
 
-pub(super) fn create_dir_all(path: &Path) -> io::Result<()> {
+pub(super) fn folder() -> DirBuilder {
+    #[cfg_attr(not(unix), allow(unused_mut))]
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
     builder.mode(0o700);
-    builder.recursive(true).create(path)
+    builder
 }
 
 /// Options that open a file for reading and writing, and create it if it is missing.

@@ -11,7 +11,7 @@ use std::{
 use super::{
     cache,
     directory::{Directory, LOCKS},
-    lockfile::{self, Frame},
+    line::{Entry, Line},
     private,
 };
 use crate::store::RecordId;
@@ -83,8 +83,8 @@ fn stale_lockfile(file: &DirEntry) -> Option<RecordId> {
     if !is_older(file, LOCKFILE_GRACE) {
         return None;
     }
-    match lockfile::last_frame(fs::read(file.path()).ok()?.into()).ok()? {
-        (Some(Frame::Trace(trace)), _) if trace.is_live() => None,
+    match Line::decode_all(&fs::read(file.path()).ok()?).ok()?.last() {
+        Some((line @ Line { entry: Entry::Trace(_), .. }, _)) if line.is_live() => None,
         _ => Some(id),
     }
 }

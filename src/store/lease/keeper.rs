@@ -1,7 +1,6 @@
 //! The thread that renews leases, ends dropped claims and sweeps, whatever handlers are doing.
 
 use std::{
-    collections::HashMap,
     io, mem,
     pin::pin,
     sync::Arc,
@@ -9,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use futures_util::future::{join, select};
 use parking_lot::Mutex;
 use tokio::{

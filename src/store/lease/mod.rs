@@ -46,7 +46,7 @@ pub(super) trait Server: Send + Sync + 'static {
     fn claim(&self, lease: &Lease, trace: &[u8]) -> impl Call<Reply>;
 
     /// Says whether the owner still had the claim.
-    fn complete(&self, lease: &Lease, record: &[u8], ttl_ms: u64) -> impl Call<bool>;
+    fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> impl Call<bool>;
 
     /// Says whether the owner still had the claim.
     fn end(&self, lease: &Lease, ending: Ending) -> impl Call<bool>;

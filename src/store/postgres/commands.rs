@@ -1,5 +1,6 @@
 //! The lease protocol in SQL. `schema.sql` describes the rows.
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use sqlx::{
     PgConnection, PgPool, Row,
@@ -117,7 +118,7 @@ impl Server for Postgres {
         Ok(rows.pop().unwrap_or(Reply::Busy))
     }
 
-    async fn complete(&self, lease: &Lease, record: &[u8], ttl_ms: u64) -> Result<bool, Error> {
+    async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
         Ok(self.execute(completion(lease, record, ttl_ms)).await? > 0)
     }
 

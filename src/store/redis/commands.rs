@@ -1,31 +1,39 @@
 //! The lease protocol in Redis commands. `claims.lua` describes the stored values.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use redis::{FromRedisValue, Script};
 
-use super::link::Link;
+use super::{
+    completions::{Completion, Completions},
+    link::{Link, Target},
+};
 use crate::store::{
     Error, RecordId,
+    id::to_hex,
     lease::{Ending, Lease, Reply, Server},
 };
 
 static CLAIMS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("claims.lua")));
-static COMPLETE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("complete.lua")));
 
 const NO_EARLIER_TRACE: &[u8; 13] = b"0000000000000";
 const CLAIM_HEADER: usize = 43;
 
 pub(super) struct Redis {
-    pub(super) link: Link,
+    pub(super) link: Arc<Link>,
+    completions: Completions,
     pub(super) prefix: String,
 }
 
 impl Redis {
-    fn key(&self, id: RecordId) -> String {
-        format!("{}{id}", self.prefix)
+    pub(super) fn new(target: Target, prefix: String) -> Self {
+        Self { link: Arc::new(Link::new(target)), completions: Completions::default(), prefix }
+    }
+
+    fn key(&self, id: RecordId) -> Vec<u8> {
+        [self.prefix.as_bytes(), &to_hex(id.as_bytes())].concat()
     }
 
     pub(super) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
@@ -74,11 +82,10 @@ impl Server for Redis {
         }
     }
 
-    async fn complete(&self, lease: &Lease, record: &[u8], ttl_ms: u64) -> Result<bool, Error> {
-        let mut script = COMPLETE.key(self.key(lease.id));
-        script.arg(([b"C", &lease.owner[..]].concat(), [b"R", record].concat(), ttl_ms));
-        let run = |mut redis| async move { script.invoke_async(&mut redis).await };
-        self.link.call(run).await
+    async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
+        let (key, owner) = (self.key(lease.id), lease.owner);
+        let completion = Completion { key, owner, record: record.clone(), ttl_ms };
+        self.completions.run(&self.link, completion).await
     }
 
     async fn end(&self, lease: &Lease, ending: Ending) -> Result<bool, Error> {
@@ -102,6 +109,6 @@ impl Server for Redis {
     }
 
     fn for_keeper(&self) -> Self {
-        Self { link: Link::new(self.link.target.clone()), prefix: self.prefix.clone() }
+        Self::new(self.link.target.clone(), self.prefix.clone())
     }
 }

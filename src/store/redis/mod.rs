@@ -1,16 +1,14 @@
 //! The Redis and Valkey store.
 
 mod commands;
+mod completions;
 mod link;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use redis::{Client, InfoDict, IntoConnectionInfo, cluster::ClusterClient};
 
-use self::{
-    commands::Redis,
-    link::{Link, Target},
-};
+use self::{commands::Redis, link::Target};
 use super::{
     Claim, Error, RecordId, Store, StoreFuture,
     lease::{DEFAULT_LEASE, Leases, twice},
@@ -60,10 +58,7 @@ impl RedisStore {
     ///
     /// Apps that share a server each need their own.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        let server = Redis {
-            link: Link::new(self.leases.server.link.target.clone()),
-            prefix: prefix.into(),
-        };
+        let server = Redis::new(self.leases.server.link.target.clone(), prefix.into());
         self.leases = Leases::new(Arc::new(server), self.leases.length);
         self
     }
@@ -77,8 +72,8 @@ impl RedisStore {
     }
 
     async fn checked(target: Target, addresses: String) -> Result<Self, Error> {
-        let link = Link::new(target);
-        let is_cluster = matches!(link.target, Target::Cluster(_));
+        let is_cluster = matches!(target, Target::Cluster(_));
+        let server = Redis::new(target, "idempotency:".to_owned());
         let inspect = |mut redis| async move {
             let info = redis::cmd("INFO");
             let nodes = if is_cluster {
@@ -94,11 +89,10 @@ impl RedisStore {
             }
         };
         let unusable = |cause| Error::unavailable(format!("Redis at {addresses}: {cause}"));
-        for node in link.call(inspect).await.map_err(|error| unusable(error.to_string()))? {
+        for node in server.link.call(inspect).await.map_err(|error| unusable(error.to_string()))? {
             check(&node, &addresses, is_cluster).map_err(unusable)?;
         }
-        let prefix = "idempotency:".to_owned();
-        let leases = Leases::new(Arc::new(Redis { link, prefix }), DEFAULT_LEASE);
+        let leases = Leases::new(Arc::new(server), DEFAULT_LEASE);
         Ok(Self { leases, addresses })
     }
 }
