@@ -75,34 +75,25 @@ impl Claimed {
         Self { hold, holder }
     }
 
-    pub(super) async fn release(mut self, outcome: &mut Outcome) {
+    pub(super) fn id(&self) -> RecordId {
+        self.holder.0
+    }
+
+    pub(super) async fn release(&mut self, outcome: &mut Outcome) {
         if let Err(error) = outcome.timed(|| self.hold.release()).await {
-            log::warn!("cannot release record {}: {error}", self.holder.0);
+            log::warn!("cannot release record {}: {error}", self.id());
         }
     }
 
-    pub(super) async fn abandon(mut self, outcome: &mut Outcome) {
+    pub(super) async fn abandon(&mut self, outcome: &mut Outcome) {
         if let Err(error) = outcome.timed(|| self.hold.abandon()).await {
-            log::warn!("cannot mark record {} as interrupted: {error}", self.holder.0);
+            log::warn!("cannot mark record {} as interrupted: {error}", self.id());
         }
     }
 
-    /// Says whether the store took the record. If it may yet, the claim is kept and tried again.
-    pub(super) async fn complete(
-        mut self,
-        record: Bytes,
-        ttl: Duration,
-        outcome: &mut Outcome,
-    ) -> bool {
-        let Err(error) = outcome.timed(|| self.hold.complete(record.clone(), ttl)).await else {
-            return true;
-        };
-        detach::spawn(self.keep_trying(record, ttl, error));
-        false
-    }
-
-    async fn keep_trying(mut self, record: Bytes, ttl: Duration, mut error: Error) {
-        let (id, started) = (self.holder.0, Instant::now());
+    /// After `error`, keeps the claim and goes on trying to complete it, for a bounded time.
+    pub(super) async fn keep_trying(mut self, record: Bytes, ttl: Duration, mut error: Error) {
+        let (id, started) = (self.id(), Instant::now());
         log::warn!("the handler of record {id} has run, but the store did not take it: {error}");
         for delay in RECORD_RETRIES.build() {
             if matches!(error, Error::ClaimLost) || started.elapsed() > RECORD_RETRY_TIME {

@@ -24,9 +24,8 @@ pub struct Detachable<T: 'static> {
 }
 
 impl<T> Detachable<T> {
-    pub(crate) fn new(future: impl Future<Output = T> + 'static, outlives_client: bool) -> Self {
-        let future = Some(Box::pin(future) as _);
-        Self { future, outlives_client }
+    pub(crate) fn new(future: LocalBoxFuture<'static, T>, outlives_client: bool) -> Self {
+        Self { future: Some(future), outlives_client }
     }
 }
 

@@ -1,13 +1,15 @@
 //! Claim, wait, run, record: once, for both spellings of the marker and every store.
 //!
-//! [`serve`] is a request's whole path. `admit` decides whether the handler runs, `settle` what
-//! becomes of its response.
+//! [`serve`] is a request's whole path. `admit` decides whether the handler runs, `judge` what
+//! becomes of its response, and `settle` carries that out.
 
 mod admit;
+mod attempt;
 mod capture;
 mod claim;
 pub(crate) mod detach;
 mod holders;
+mod judge;
 mod limit;
 mod mark;
 mod outcome;
@@ -15,7 +17,7 @@ mod replay;
 mod scope;
 mod settings;
 mod settle;
-pub(crate) mod upload;
+mod upload;
 mod visit;
 #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
 pub(crate) mod work;
@@ -28,6 +30,7 @@ use actix_web::{
     dev::{Service, ServiceRequest, ServiceResponse},
 };
 
+use self::attempt::Attempt;
 pub(crate) use self::{
     limit::within_limit,
     scope::ScopeSource,
@@ -43,77 +46,83 @@ pub use self::{
 use crate::problem::{Cause, Problem};
 
 /// A response that the engine gives in the handler's place.
-pub(crate) enum Answer {
+enum Answer {
     Replay(HttpResponse),
+    Declined(Reason),
+}
+
+pub(crate) enum Reason {
     Refusal(Cause),
     /// The upload or the app's scope extractor failed.
     Failure(Error),
 }
 
-pub(crate) async fn serve<S, B>(
+pub(crate) fn serve<S, B>(
     position: Position,
     mut request: ServiceRequest,
     service: Rc<S>,
-) -> Result<ServiceResponse, Error>
+) -> impl Future<Output = Result<ServiceResponse, Error>>
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
     B: MessageBody + 'static,
 {
-    if let Some(outer) = &position.outer {
-        outer.hand_over().await;
-    }
-    let mut outcome = Outcome::new();
-    match admit::admit(&position, &mut request, &mut outcome).await {
-        Ok(admission) => {
-            let attempt = settle::Attempt::begin(position, admission, outcome, &request);
-            let result = service.call(request).await;
-            attempt.settle(result.map(ServiceResponse::map_into_boxed_body)).await
+    // The steps borrow their state and box their rare paths, to keep this future small: it is
+    // allocated and copied for every keyed request.
+    let mut attempt = Attempt::new(position);
+    async move {
+        match attempt.admit(&mut request).await {
+            Ok(()) => {}
+            Err(Answer::Replay(mut response)) => {
+                attempt.outcome.kind = OutcomeKind::Replayed;
+                attempt.report(Some(&mut response));
+                return Ok(request.into_response(response));
+            }
+            Err(Answer::Declined(reason)) => {
+                let settings = Some(&*attempt.position.settings);
+                return Ok(Box::pin(decline(settings, request, reason, attempt.outcome)).await);
+            }
         }
-        Err(answer) => Ok(respond(Some(&position.settings), request, answer, outcome).await),
+        let mut result = service.call(request).await.map(ServiceResponse::map_into_boxed_body);
+        attempt.settle(&mut result).await;
+        result
     }
 }
 
-/// Answers without calling the handler, for a request that never reached a position.
-pub(crate) async fn answer(
-    settings: Option<&Settings>,
-    request: ServiceRequest,
-    answer: Answer,
-) -> ServiceResponse {
-    respond(settings, request, answer, Outcome::new()).await
-}
-
-async fn respond(
+/// Answers a request whose handler does not run, in a way that no position records.
+pub(crate) async fn decline(
     settings: Option<&Settings>,
     mut request: ServiceRequest,
-    answer: Answer,
+    reason: Reason,
     mut outcome: Outcome,
 ) -> ServiceResponse {
     let mut response;
-    (response, outcome.kind) = match answer {
-        Answer::Replay(response) => (response, OutcomeKind::Replayed),
-        Answer::Failure(error) => (HttpResponse::from_error(error), OutcomeKind::Failed),
-        Answer::Refusal(cause) => {
+    (response, outcome.kind) = match reason {
+        Reason::Failure(error) => (HttpResponse::from_error(error), OutcomeKind::Failed),
+        Reason::Refusal(cause) => {
             let problem = Problem { cause, record_id: outcome.record_id };
-            let response = refusal(settings, &problem, request.request());
-            (response, OutcomeKind::Refused(problem.code()))
+            (refusal(settings, &problem, request.request()), OutcomeKind::Refused(problem.code()))
         }
     };
-    if outcome.kind != OutcomeKind::Replayed {
-        response.extensions_mut().insert(Disposition::Release);
-        Box::pin(upload::discard(&mut request)).await;
-    }
+    response.extensions_mut().insert(Disposition::Release);
     outcome.report(settings, Some(&mut response));
+    upload::discard(&mut request).await;
     request.into_response(response)
 }
 
-impl From<Cause> for Answer {
+impl From<Cause> for Reason {
     fn from(cause: Cause) -> Self {
         Self::Refusal(cause)
     }
 }
 
-impl From<Error> for Answer {
+impl From<Error> for Reason {
     fn from(error: Error) -> Self {
         Self::Failure(error)
+    }
+}
+
+impl<T: Into<Reason>> From<T> for Answer {
+    fn from(reason: T) -> Self {
+        Self::Declined(reason.into())
     }
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use actix_web::HttpResponse;
+use futures_util::FutureExt;
 
 use super::{Settings, within_limit};
 use crate::store::{Error, RecordId, StoreFuture};
@@ -43,7 +44,7 @@ pub enum OutcomeKind {
 }
 
 impl Outcome {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             kind: OutcomeKind::Unknown,
             record_id: None,
@@ -79,14 +80,12 @@ impl Outcome {
     }
 
     /// Makes a store call, within its time limit, and counts its time.
-    pub(super) async fn timed<'a, T>(
+    pub(super) fn timed<'a, T>(
         &mut self,
         call: impl FnOnce() -> StoreFuture<'a, T>,
-    ) -> Result<T, Error> {
+    ) -> impl Future<Output = Result<T, Error>> {
         let started = Instant::now();
-        let result = within_limit(call()).await;
-        self.store_time += started.elapsed();
-        result
+        within_limit(call()).inspect(move |_| self.store_time += started.elapsed())
     }
 
     pub(super) fn report(self, settings: Option<&Settings>, response: Option<&mut HttpResponse>) {

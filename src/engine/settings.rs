@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use actix_web::{
     HttpRequest, HttpResponse, ResponseError,
-    dev::ServiceRequest,
+    dev::{RequestHead, ServiceRequest},
     http::{Method, StatusCode, header::HeaderName},
 };
 
-use super::{Answer, Outcome, ScopeSource, upload};
+use super::{Outcome, Reason, ScopeSource, upload};
 use crate::{
     key::{IDEMPOTENCY_KEY, Key},
     problem::{Cause, Problem},
@@ -85,6 +85,7 @@ fn is_final(status: StatusCode) -> bool {
     (200..500).contains(&status) && !matches!(status, 401 | 403 | 408 | 425 | 429)
 }
 
+#[inline]
 pub(crate) fn takes_part(method: &Method) -> bool {
     matches!(*method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
 }
@@ -97,15 +98,16 @@ impl KeySource {
     }
 
     /// A cheap test that `find` may give a key or an error.
-    pub(crate) fn may_find(&self, request: &ServiceRequest) -> bool {
-        takes_part(request.method())
+    #[inline]
+    pub(crate) fn may_find(&self, head: &RequestHead) -> bool {
+        takes_part(&head.method)
             && match self {
-                Self::Header(name) => request.headers().contains_key(name),
+                Self::Header(name) => head.headers.contains_key(name),
                 Self::Custom(_) => true,
             }
     }
 
-    pub(crate) async fn find(&self, request: &mut ServiceRequest) -> Result<Option<Key>, Answer> {
+    pub(crate) async fn find(&self, request: &mut ServiceRequest) -> Result<Option<Key>, Reason> {
         let key = match self {
             _ if !takes_part(request.method()) => Ok(None),
             Self::Header(name) => Key::from_header(request.headers(), name),

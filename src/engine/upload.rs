@@ -16,10 +16,10 @@ use actix_web::{
     web::{Bytes, BytesMut},
 };
 use futures_util::{Stream, StreamExt, stream};
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::{Options, limit::LazyTimer};
-use crate::fingerprint::{self, Fingerprint};
+use crate::fingerprint::{Fingerprint, Head, Streaming};
 
 const READ_AHEAD: usize = 1 << 20;
 /// actix has no limit of its own, and a stalled upload would hold its key for ever.
@@ -63,6 +63,13 @@ pub(super) async fn peek(request: &mut ServiceRequest) -> Result<Start, Error> {
     Ok(Start { bytes, is_whole })
 }
 
+/// Reads the body of a retry, for its fingerprint alone.
+pub(super) async fn read_to_end(request: &mut ServiceRequest) -> Result<(), Error> {
+    let mut body = request.take_payload();
+    while body.next().await.transpose().map_err(upload_error)?.is_some() {}
+    Ok(())
+}
+
 /// Reads the body of a refused request, within limits. Closing on unread bytes would reset the
 /// connection before the client has read the refusal.
 pub(super) async fn discard(request: &mut ServiceRequest) {
@@ -81,21 +88,19 @@ impl Upload {
     pub(super) async fn read(
         request: &mut ServiceRequest,
         options: &Options,
+        secret: &[u8],
     ) -> Result<Self, Error> {
         let Start { bytes, is_whole } = peek(request).await?;
-        if is_whole {
-            return Ok(Self::Whole(match &options.fingerprint {
-                Some(reduce) => {
-                    fingerprint::of_custom(request.head(), &reduce(request.request(), &bytes))
-                }
-                None => fingerprint::of_whole(request.head(), &bytes),
-            }));
-        }
-        let tee = Rc::new(RefCell::new(Tee {
-            body: request.take_payload(),
-            hasher: Some(fingerprint::Streaming::new(request.head())),
-            fingerprint: None,
-        }));
+        let head = Head::new(secret, request.head());
+        let hasher = match &options.fingerprint {
+            _ if !is_whole => Some(head.with_stream()),
+            Some(reduce) => {
+                return Ok(Self::Whole(head.with_custom(&reduce(request.request(), &bytes))));
+            }
+            None => return Ok(Self::Whole(head.with_whole(&bytes))),
+        };
+        let tee =
+            Rc::new(RefCell::new(Tee { body: request.take_payload(), hasher, fingerprint: None }));
         request.set_payload(into_payload(reader(Rc::clone(&tee))));
         Ok(Self::Streaming(tee))
     }
@@ -108,36 +113,24 @@ impl Upload {
         }
     }
 
-    /// For a retry, whose body no handler needs.
-    pub(super) async fn read_to_end(
-        &self,
-        request: &mut ServiceRequest,
-    ) -> Result<Fingerprint, Error> {
-        if let Self::Streaming(_) = self {
-            let mut body = request.take_payload();
-            while body.next().await.transpose().map_err(upload_error)?.is_some() {}
-        }
-        Ok(self.fingerprint().ok_or(PayloadError::Incomplete(None))?)
-    }
-
     /// After the handler: the fingerprint, if the body was read to its end or nearly so.
     pub(super) async fn finish(&self) -> Option<Fingerprint> {
         // A handler that still has the body keeps all of it.
         if let Self::Streaming(tee) = self
             && Rc::strong_count(tee) == 1
         {
-            let (mut body, mut size) = (reader(Rc::clone(tee)), 0);
-            let read_tail = async move {
-                while let Some(Ok(chunk)) = body.next().await {
-                    size += chunk.len();
-                    if size > TAIL_SIZE {
-                        break;
-                    }
-                }
-            };
-            let _ = Box::pin(timeout(TAIL_TIME, read_tail)).await;
+            Box::pin(read_tail(Rc::clone(tee))).await;
         }
         self.fingerprint()
+    }
+}
+
+async fn read_tail(tee: Rc<RefCell<Tee>>) {
+    let (mut body, mut size, deadline) = (reader(tee), 0, Instant::now() + TAIL_TIME);
+    while size <= TAIL_SIZE
+        && let Ok(Some(Ok(chunk))) = timeout_at(deadline.into(), body.next()).await
+    {
+        size += chunk.len();
     }
 }
 
@@ -145,7 +138,7 @@ impl Upload {
 pub(super) struct Tee {
     body: Payload,
     /// `None` once the body has ended or broken.
-    hasher: Option<fingerprint::Streaming>,
+    hasher: Option<Streaming>,
     fingerprint: Option<Fingerprint>,
 }
 
@@ -159,7 +152,7 @@ fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadErro
         match &item {
             Some(Ok(chunk)) => hasher.update(chunk),
             Some(Err(_)) => tee.hasher = None,
-            None => tee.fingerprint = tee.hasher.take().map(fingerprint::Streaming::finish),
+            None => tee.fingerprint = tee.hasher.take().map(Streaming::finish),
         }
         Poll::Ready(item)
     })

@@ -2,9 +2,9 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use actix_web::HttpMessage;
+use actix_web::{HttpMessage, dev::ServiceRequest};
 
-use super::{Idempotent, Outcome, Settings, claim::Claimed, work::WorkSlot};
+use super::{Idempotent, Outcome, Reason, Settings, claim::Claimed, work::WorkSlot};
 use crate::key::{Key, Space};
 
 /// A place where a request meets the engine: an `Idempotency`, or a `.wrap(Idempotent)`.
@@ -20,9 +20,20 @@ impl Position {
         self.marker.is_some() || !self.settings.options.at_routes_only
     }
 
+    pub(super) async fn find_key(
+        &self,
+        request: &mut ServiceRequest,
+    ) -> Result<Option<Key>, Reason> {
+        if self.claims() { self.settings.options.key.find(request).await } else { Ok(None) }
+    }
+
+    pub(super) fn depth(&self) -> u8 {
+        self.outer.as_ref().map_or(0, |outer| outer.depth.saturating_add(1))
+    }
+
     pub(super) fn space(&self) -> Space {
         Space {
-            depth: self.outer.as_ref().map_or(0, |outer| outer.depth.saturating_add(1)),
+            depth: self.depth(),
             is_marker: self.marker.is_some(),
             is_standard_header: self.settings.options.key.is_standard(),
         }
@@ -51,10 +62,10 @@ impl Visit {
     }
 
     /// Leaves the request to a position further in.
-    pub(super) async fn hand_over(&self) {
+    pub(super) async fn hand_over(&self, outcome: &mut Outcome) {
         self.is_superseded.set(true);
-        if let Some(claim) = self.claim.take() {
-            claim.release(&mut Outcome::new()).await;
+        if let Some(mut claim) = self.claim.take() {
+            claim.release(outcome).await;
         }
     }
 }

@@ -39,6 +39,11 @@ impl WorkSlot {
         }
     }
 
+    /// Rolls back whatever is left.
+    pub(super) fn close(&self) {
+        self.0.set(State::Out);
+    }
+
     pub(crate) fn put_back(&self, work: Option<Box<dyn Work>>) {
         self.0.set(work.map_or(State::Unused, State::Returned));
     }

@@ -5,13 +5,16 @@
 mod json;
 mod multipart;
 
+use std::borrow::Cow;
+
 use actix_web::{dev::RequestHead, http::header::CONTENT_TYPE, web::Bytes};
 use sha2::{Digest, Sha256};
 
 use self::multipart::Form;
 use crate::digest;
 
-pub(crate) type Fingerprint = [u8; 32];
+/// The first half of a keyed SHA-256.
+pub(crate) type Fingerprint = [u8; 16];
 
 /// How the body was read. It is hashed too, so that no rule's output can pass for another's.
 #[derive(Clone, Copy)]
@@ -23,25 +26,69 @@ enum Rule {
     Custom = b'C',
 }
 
-/// The fingerprint of a request whose whole body is at hand.
-pub(crate) fn of_whole(head: &RequestHead, body: &Bytes) -> Fingerprint {
-    let media_type = media_type(head);
-    if is_json(media_type) {
-        if let Some(canonical) = json::canonical(body) {
-            return digest::finish(start(head, Rule::Json).chain_update(canonical));
-        }
-    } else if let Some(mut form) = form(head) {
-        form.update(body.clone());
-        if let Some(fingerprint) = form.finish() {
-            return fingerprint;
-        }
-    }
-    digest::finish(start(head, Rule::Bytes).chain_update(body))
+/// A request without its body.
+pub(crate) struct Head<'a> {
+    secret: &'a [u8],
+    head: &'a RequestHead,
+    content_type: &'a [u8],
+    media_type: Cow<'a, [u8]>,
 }
 
-/// The fingerprint of a request whose body the app has reduced to `essence`.
-pub(crate) fn of_custom(head: &RequestHead, essence: &[u8]) -> Fingerprint {
-    digest::finish(start(head, Rule::Custom).chain_update(essence))
+impl<'a> Head<'a> {
+    pub(crate) fn new(secret: &'a [u8], head: &'a RequestHead) -> Self {
+        let content_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+        let name = content_type.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+        let media_type = match name.iter().any(u8::is_ascii_uppercase) {
+            true => name.to_ascii_lowercase().into(),
+            false => name.into(),
+        };
+        Self { secret, head, content_type, media_type }
+    }
+
+    pub(crate) fn with_whole(&self, body: &Bytes) -> Fingerprint {
+        if *self.media_type == *b"application/json" || self.media_type.ends_with(b"+json") {
+            if let Some(canonical) = json::canonical(body) {
+                return self.with(Rule::Json, &canonical);
+            }
+        } else if let Some(mut form) = self.form() {
+            form.update(body.clone());
+            if let Some(hasher) = form.finish() {
+                return finish(hasher);
+            }
+        }
+        self.with(Rule::Bytes, body)
+    }
+
+    /// For a body that the app has reduced to `essence`.
+    pub(crate) fn with_custom(&self, essence: &[u8]) -> Fingerprint {
+        self.with(Rule::Custom, essence)
+    }
+
+    pub(crate) fn with_stream(&self) -> Streaming {
+        Streaming { bytes: self.start(Rule::Bytes), form: self.form() }
+    }
+
+    fn with(&self, rule: Rule, body: &[u8]) -> Fingerprint {
+        let mut hasher = self.start(rule);
+        hasher.update(body);
+        finish(hasher)
+    }
+
+    #[inline]
+    fn start(&self, rule: Rule) -> Sha256 {
+        let (method, uri) = (self.head.method.as_str(), &self.head.uri);
+        let [method, path, query] =
+            [method, uri.path(), uri.query().unwrap_or_default()].map(str::as_bytes);
+        digest::of_fields(rule as u8, &[self.secret, method, path, query, &self.media_type])
+    }
+
+    fn form(&self) -> Option<Form> {
+        if *self.media_type != *b"multipart/form-data" {
+            return None;
+        }
+        let boundary = multer::parse_boundary(str::from_utf8(self.content_type).ok()?).ok()?;
+        Some(Form::new(boundary, self.start(Rule::Form)))
+    }
 }
 
 /// Fingerprints a body as it passes, in constant memory.
@@ -52,10 +99,6 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
-    pub(crate) fn new(head: &RequestHead) -> Self {
-        Self { bytes: start(head, Rule::Bytes), form: form(head) }
-    }
-
     pub(crate) fn update(&mut self, chunk: &Bytes) {
         self.bytes.update(chunk);
         if let Some(form) = &mut self.form {
@@ -64,36 +107,12 @@ impl Streaming {
     }
 
     pub(crate) fn finish(self) -> Fingerprint {
-        let form = self.form.and_then(Form::finish);
-        form.unwrap_or_else(|| digest::finish(self.bytes))
+        finish(self.form.and_then(Form::finish).unwrap_or(self.bytes))
     }
 }
 
-fn start(head: &RequestHead, rule: Rule) -> Sha256 {
-    let fields = [
-        head.method.as_str().as_bytes(),
-        head.uri.path().as_bytes(),
-        head.uri.query().unwrap_or_default().as_bytes(),
-        &media_type(head).to_ascii_lowercase(),
-    ];
-    digest::of_fields(rule as u8, &fields)
-}
-
-fn media_type(head: &RequestHead) -> &[u8] {
-    let value = head.headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
-    let mut parts = value.unwrap_or_default().split(|&byte| byte == b';');
-    parts.next().unwrap_or_default().trim_ascii()
-}
-
-fn is_json(media_type: &[u8]) -> bool {
-    media_type.eq_ignore_ascii_case(b"application/json")
-        || (media_type.last_chunk::<5>()).is_some_and(|end| end.eq_ignore_ascii_case(b"+json"))
-}
-
-fn form(head: &RequestHead) -> Option<Form> {
-    if !media_type(head).eq_ignore_ascii_case(b"multipart/form-data") {
-        return None;
-    }
-    let boundary = multer::parse_boundary(head.headers.get(CONTENT_TYPE)?.to_str().ok()?).ok()?;
-    Some(Form::new(boundary, start(head, Rule::Form)))
+#[inline]
+fn finish(hasher: Sha256) -> Fingerprint {
+    let digest = digest::finish(hasher);
+    std::array::from_fn(|index| digest[index])
 }

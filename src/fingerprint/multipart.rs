@@ -20,7 +20,6 @@ use futures_util::{
 use multer::{Field, Multipart};
 use sha2::{Digest, Sha256};
 
-use super::Fingerprint;
 use crate::digest;
 
 /// The parser buffers a preamble or a part's headers without limit, so it must make progress in
@@ -29,7 +28,7 @@ const WINDOW: usize = 64 << 10;
 
 /// Drives multer, which pulls, with chunks that are pushed.
 pub(super) struct Form {
-    parser: MaybeDone<LocalBoxFuture<'static, Option<Fingerprint>>>,
+    parser: MaybeDone<LocalBoxFuture<'static, Option<Sha256>>>,
     input: mpsc::Sender<Bytes>,
     has_progressed: Rc<Cell<bool>>,
     window_left: usize,
@@ -69,11 +68,11 @@ impl Form {
     }
 
     /// `None` if the body is not a well-formed form.
-    pub(super) fn finish(self) -> Option<Fingerprint> {
+    pub(super) fn finish(self) -> Option<Sha256> {
         drop(self.input);
         match self.parser {
             MaybeDone::Future(parser) => parser.now_or_never()?,
-            MaybeDone::Done(fingerprint) => fingerprint,
+            MaybeDone::Done(hasher) => hasher,
             MaybeDone::Gone => None,
         }
     }
@@ -83,7 +82,7 @@ async fn parse(
     mut form: Multipart<'static>,
     mut hasher: Sha256,
     has_progressed: Rc<Cell<bool>>,
-) -> Option<Fingerprint> {
+) -> Option<Sha256> {
     while let Some(mut part) = form.next_field().await.ok()? {
         let mut part_hasher = hash_headers(&part)?;
         has_progressed.set(true);
@@ -93,7 +92,7 @@ async fn parse(
         }
         hasher.update(digest::finish(part_hasher));
     }
-    Some(digest::finish(hasher))
+    Some(hasher)
 }
 
 /// `None` for a part without a disposition: multer drops the first lines of one without headers.

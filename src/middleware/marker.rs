@@ -12,7 +12,7 @@ use actix_web::{
     dev::{ServiceRequest, ServiceResponse},
 };
 
-use super::passage::{self, Passage, Response};
+use super::passage::{Passage, Response};
 use crate::engine::{Idempotent, Position, Visit};
 
 impl<S, B> Transform<S, ServiceRequest> for Idempotent
@@ -44,20 +44,20 @@ where
 {
     type Response = Response<B>;
     type Error = Error;
-    type Future = Passage<S::Future, B>;
+    type Future = Passage<S::Future>;
 
     forward_ready!(service);
 
     fn call(&self, request: ServiceRequest) -> Self::Future {
         let Some(outer) = Visit::of(&request) else {
-            return passage::straight(&*self.service, request);
+            return Passage::Straight { future: self.service.call(request) };
         };
-        let may_have_key = outer.settings.options.key.may_find(&request);
+        let may_have_key = outer.settings.options.key.may_find(request.head());
         let position = Position {
             settings: Rc::clone(&outer.settings),
             marker: Some(self.marker),
             outer: Some(outer),
         };
-        passage::through_engine(&self.service, request, position, may_have_key)
+        Passage::through_engine(&self.service, request, position, may_have_key)
     }
 }

@@ -15,7 +15,7 @@ use actix_web::{
 
 use super::{
     Builder, NoScope,
-    passage::{self, Passage, Response},
+    passage::{Passage, Response},
 };
 use crate::{
     engine::{Position, Settings, Visit, detach, takes_part, within_limit},
@@ -111,22 +111,22 @@ where
 {
     type Response = Response<B>;
     type Error = Error;
-    type Future = Passage<S::Future, B>;
+    type Future = Passage<S::Future>;
 
     forward_ready!(service);
 
     fn call(&self, request: ServiceRequest) -> Self::Future {
-        let may_have_key = self.settings.options.key.may_find(&request);
+        let may_have_key = self.settings.options.key.may_find(request.head());
         let outer = Visit::of(&request);
         let is_needed = may_have_key
             || outer.is_some()
             || self.has_transactions
             || (self.has_own_key_rules && takes_part(request.method()));
         if !is_needed {
-            return passage::straight(&*self.service, request);
+            return Passage::Straight { future: self.service.call(request) };
         }
         let settings = Rc::clone(&self.settings);
         let position = Position { settings, marker: None, outer };
-        passage::through_engine(&self.service, request, position, may_have_key)
+        Passage::through_engine(&self.service, request, position, may_have_key)
     }
 }

@@ -10,9 +10,9 @@ use actix_web::{
     dev::{ServiceRequest, ServiceResponse},
 };
 
-use super::passage::{self, Passage, Response};
+use super::passage::{Passage, Response};
 use crate::{
-    engine::{self, KeySource, Visit, takes_part},
+    engine::{self, KeySource, Outcome, Visit, detach::Detachable, takes_part},
     problem::Cause,
 };
 
@@ -56,28 +56,28 @@ where
 {
     type Response = Response<B>;
     type Error = Error;
-    type Future = Passage<S::Future, B>;
+    type Future = Passage<S::Future>;
 
     forward_ready!(service);
 
     fn call(&self, mut request: ServiceRequest) -> Self::Future {
         let visit = Visit::of(&request);
         if !takes_part(request.method()) || visit.as_ref().is_some_and(|v| v.operation.is_some()) {
-            return passage::straight(&*self.service, request);
+            return Passage::Straight { future: self.service.call(request) };
         }
         let service = Rc::clone(&self.service);
         let check = async move {
             let (settings, standard) = (visit.as_ref().map(|v| &*v.settings), KeySource::STANDARD);
             let source = settings.map_or(&standard, |settings| &settings.options.key);
-            let answer = match source.find(&mut request).await {
+            let reason = match source.find(&mut request).await {
                 Ok(Some(_)) => {
                     return service.call(request).await.map(ServiceResponse::map_into_boxed_body);
                 }
                 Ok(None) => Cause::MissingKey.into(),
-                Err(answer) => answer,
+                Err(reason) => reason,
             };
-            Ok(engine::answer(settings, request, answer).await)
+            Ok(engine::decline(settings, request, reason, Outcome::new()).await)
         };
-        passage::boxed(check, false)
+        Passage::Boxed { future: Detachable::new(Box::pin(check), false) }
     }
 }

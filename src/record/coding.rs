@@ -4,6 +4,7 @@ use std::io::Read;
 
 use actix_web::{
     HttpRequest, HttpResponse,
+    body::MessageBody,
     http::header::{
         ACCEPT_ENCODING, AcceptEncoding, CONTENT_ENCODING, CONTENT_LENGTH, Encoding, Header,
     },
@@ -15,9 +16,9 @@ const MAX_DECODED_SIZE: u64 = 64 << 20;
 /// `None` if the coding is neither accepted nor possible to undo.
 pub(crate) async fn make_acceptable(
     request: &HttpRequest,
-    mut response: HttpResponse<Bytes>,
+    response: HttpResponse,
     was_negotiated: bool,
-) -> Option<HttpResponse<Bytes>> {
+) -> Option<HttpResponse> {
     // Two requests that name no codings are the same in this, too.
     if !was_negotiated && !request.headers().contains_key(ACCEPT_ENCODING) {
         return Some(response);
@@ -37,12 +38,13 @@ pub(crate) async fn make_acceptable(
         return Some(response);
     }
 
-    let body = response.body().clone();
+    let (mut response, body) = response.into_parts();
+    let body = body.try_into_bytes().ok()?;
     let decode_all = move || codings.iter().rev().try_fold(body, |body, name| decode(name, &body));
     let body = web::block(decode_all).await.ok()??;
     response.headers_mut().remove(CONTENT_ENCODING);
     response.headers_mut().remove(CONTENT_LENGTH);
-    Some(response.set_body(body))
+    Some(response.set_body(body.boxed()))
 }
 
 fn decode(coding: &str, body: &[u8]) -> Option<Bytes> {

@@ -2,9 +2,11 @@
 
 mod coding;
 mod seal;
+mod trace;
 
 use actix_web::{
     HttpResponse,
+    body::MessageBody,
     dev::{RequestHead, ResponseHead},
     http::{
         StatusCode,
@@ -14,7 +16,7 @@ use actix_web::{
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{coding::make_acceptable, seal::Seal};
+pub(crate) use self::{coding::make_acceptable, seal::Seal, trace::Trace};
 use crate::{digest, fingerprint::Fingerprint, store::Error};
 
 /// `Idempotency-Replayed`, set to `true` on a replay. Browsers need it among the CORS exposed
@@ -24,7 +26,10 @@ pub const IDEMPOTENCY_REPLAYED: HeaderName = HeaderName::from_static("idempotenc
 /// `Idempotent-Replayed`, Stripe's spelling of [`IDEMPOTENCY_REPLAYED`]. A replay has both.
 pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
-/// The plaintext of format version 1, in postcard. The order of fields and variants is the format.
+/// The first byte of every record and trace.
+const VERSION: u8 = 1;
+
+/// A record's plaintext, in postcard. The order of fields and variants is the format.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record<'a> {
     /// `None` if the body was not read to its end.
@@ -104,10 +109,14 @@ impl<'a> Reply<'a> {
 }
 
 impl Kept<'_> {
+    pub(crate) fn has_coding(&self) -> bool {
+        self.headers.iter().any(|(name, _)| *name == "content-encoding")
+    }
+
     /// `plaintext` is the buffer that this was read from. The response shares it.
-    pub(crate) fn replay(&self, plaintext: &Bytes) -> Result<HttpResponse<Bytes>, Error> {
+    pub(crate) fn replay(&self, plaintext: &Bytes) -> Result<HttpResponse, Error> {
         let status = StatusCode::from_u16(self.status).map_err(|_| Error::Damaged)?;
-        let mut response = HttpResponse::with_body(status, plaintext.slice_ref(self.body));
+        let mut response = HttpResponse::with_body(status, plaintext.slice_ref(self.body).boxed());
         let headers = response.headers_mut();
         for (name, value) in &self.headers {
             let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| Error::Damaged)?;

@@ -1,34 +1,28 @@
 //! Makes stored bytes unreadable without the scope and the client's key.
 //!
-//! A record is `version (1) | nonce (12) | ciphertext | tag (16)`, in AES-256-GCM with the version
-//! and the record id as associated data. A trace is `version (1)`, then a keyed hash of the
-//! fingerprint (16) if that was known.
+//! A record is `version (1) | nonce (12) | ciphertext | tag (16)`, in AES-128-GCM with the version
+//! and the record id as associated data.
 
-use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
+use aes_gcm::{AeadInOut, Aes128Gcm, KeyInit};
 use bytes::Bytes;
 use postcard::ser_flavors::Size;
-use sha2::{Digest, Sha256};
 
-use super::Record;
+use super::{Record, VERSION};
 use crate::{
     digest,
-    fingerprint::Fingerprint,
     key::Key,
     store::{Error, RecordId},
 };
 
-const VERSION: u8 = 1;
+const KEY: usize = 16;
 const NONCE: usize = 12;
 const TAG: usize = 16;
-const TRACE: usize = 17;
 
 pub(crate) struct Seal {
     pub(crate) id: RecordId,
+    /// The cipher's key, then the fingerprint's.
     secret: [u8; 32],
 }
-
-/// What a claim leaves in the store while its handler runs.
-pub(crate) struct Trace(Option<[u8; TRACE]>);
 
 impl Seal {
     pub(crate) fn new(id: RecordId, scope: &str, key: &Key) -> Self {
@@ -60,18 +54,12 @@ impl Seal {
         Ok(Bytes::from(sealed).slice(1 + NONCE..1 + NONCE + length))
     }
 
-    pub(crate) fn trace(&self, fingerprint: Option<&Fingerprint>) -> Trace {
-        Trace(fingerprint.map(|fingerprint| {
-            // The input has a fixed length, and fits one SHA-256 block.
-            let hash = Sha256::new_with_prefix(self.secret).chain_update(&fingerprint[..23]);
-            let mut trace = [VERSION; TRACE];
-            trace[1..].copy_from_slice(&digest::finish(hash)[1..TRACE]);
-            trace
-        }))
+    pub(crate) fn fingerprint_key(&self) -> &[u8] {
+        &self.secret[KEY..]
     }
 
-    fn cipher(&self) -> Aes256Gcm {
-        Aes256Gcm::new((&self.secret).into())
+    fn cipher(&self) -> Aes128Gcm {
+        Aes128Gcm::new(&std::array::from_fn::<_, KEY, _>(|index| self.secret[index]).into())
     }
 
     fn associated_data(&self) -> [u8; 33] {
@@ -95,20 +83,5 @@ fn split(sealed: &mut [u8]) -> Result<Parts<'_>, Error> {
 impl<'a> Record<'a> {
     pub(crate) fn read(plaintext: &'a [u8]) -> Result<Self, Error> {
         postcard::from_bytes(plaintext).map_err(|_| Error::Damaged)
-    }
-}
-
-impl Trace {
-    pub(crate) fn as_bytes(&self) -> &[u8] {
-        self.0.as_ref().map_or(&[VERSION], |trace| trace)
-    }
-
-    /// Whether this request may be the one that left `earlier`.
-    pub(crate) fn follows(&self, earlier: &[u8]) -> Result<bool, Error> {
-        match earlier {
-            [VERSION] => Ok(true),
-            [VERSION, ..] if earlier.len() == TRACE => Ok(earlier == self.as_bytes()),
-            _ => Err(Error::Damaged),
-        }
     }
 }
