@@ -1,0 +1,138 @@
+//! Three server processes under concurrent retries, with kills and resets at random instants.
+//!
+//! `CRASH_KILLS` and `CRASH_KEYS` set the least length, and `CRASH_SEED` the random choices.
+
+mod ledger;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    time::Instant,
+};
+
+use futures_util::{
+    StreamExt,
+    future::{join, join_all},
+    stream,
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use self::ledger::Ledger;
+use crate::support::{Backend, Process, Reply, pause, reset, test_server};
+
+on_stores!([file, redis, postgres][no_key_runs_twice_unnoticed]);
+
+async fn no_key_runs_twice_unnoticed(backend: Backend) {
+    Storm::run(&backend, "/orders", &[]).await;
+}
+
+#[actix_web::test]
+async fn nor_with_a_wrapped_marker() {
+    Storm::run(&Backend::file().await, "/orders", &[("WRAP", "1")]).await;
+}
+
+#[cfg(feature = "postgres")]
+#[actix_web::test]
+async fn with_tx_each_key_has_exactly_one_order() {
+    let backend = Backend::postgres().await;
+    let pool = crate::postgres::with_orders(&backend.place).await;
+    let answers = Storm::run(&backend, "/tx", &[]).await;
+    let rows: Vec<(String, i64)> =
+        sqlx::query_as("SELECT key, id FROM orders").fetch_all(&pool).await.unwrap();
+    println!("{} order rows", rows.len());
+    assert_eq!(rows.len(), answers.len());
+    assert!(rows.iter().all(|(key, id)| answers[key].json()["id"] == *id));
+}
+
+fn parameter(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+struct Storm<'a> {
+    path: &'a str,
+    ledger: Ledger,
+    servers: RefCell<Vec<Process>>,
+    random: RefCell<StdRng>,
+    answers: RefCell<HashMap<String, Reply>>,
+}
+
+impl Storm<'_> {
+    /// Returns each key's one answer.
+    async fn run(backend: &Backend, path: &str, env: &[(&str, &str)]) -> HashMap<String, Reply> {
+        let (kills, keys) = (parameter("CRASH_KILLS", 12), parameter("CRASH_KEYS", 300));
+        let random = RefCell::new(StdRng::seed_from_u64(parameter("CRASH_SEED", 1)));
+        let (servers, answers) = Default::default();
+        let storm = Storm { path, ledger: Ledger::new(), servers, random, answers };
+        let start = async || {
+            let mut command = test_server();
+            command.env("STORE", &backend.place).envs(env.iter().copied());
+            Process::start_with_ledger(&mut command, Some(storm.ledger.file())).await
+        };
+        *storm.servers.borrow_mut() = join_all((0..3).map(|_| start())).await;
+
+        let (started, is_over) = (Cell::new(0), Cell::new(false));
+        let killer = async {
+            for kill in 1..=kills {
+                // Kills are spread over the keys.
+                while started.get() < kill * keys / kills {
+                    pause(1).await;
+                }
+                let (fresh, victim) = (start().await, storm.below(3) as usize);
+                pause(storm.below(30)).await;
+                let victim = std::mem::replace(&mut storm.servers.borrow_mut()[victim], fresh);
+                storm.ledger.note("kill", "-", victim.pid().as_raw_pid());
+            }
+            is_over.set(true);
+        };
+        let lane = async |_| {
+            while !is_over.get() {
+                let key = format!("key-{}", started.replace(started.get() + 1));
+                join(storm.insist(&key, 0), storm.insist(&key, 15)).await;
+            }
+        };
+        join(killer, join_all((0..32).map(lane))).await;
+
+        let all = (0..started.get()).map(|index| format!("key-{index}"));
+        stream::iter(all).for_each_concurrent(16, async |key| storm.insist(&key, 0).await).await;
+        storm.ledger.check();
+        storm.answers.into_inner()
+    }
+
+    fn below(&self, limit: u64) -> u64 {
+        self.random.borrow_mut().random_range(0..limit.max(1))
+    }
+
+    /// Retries one key on any server until there is an answer, which must be the key's only one.
+    async fn insist(&self, key: &str, most_delay: u64) {
+        pause(self.below(most_delay)).await;
+        let started = Instant::now();
+        while started.elapsed().as_secs() < 120 {
+            let (call, pid) = {
+                let server = &self.servers.borrow()[self.below(3) as usize];
+                let call =
+                    server.order(key).to(self.path).doing(&format!("sleep={}", self.below(20)));
+                (call, server.pid().as_raw_pid())
+            };
+            if self.below(8) == 0 {
+                if let Ok(socket) = call.write(usize::MAX).await {
+                    pause(self.below(10)).await;
+                    reset(socket);
+                }
+                self.ledger.note("reset", key, pid);
+                continue;
+            }
+            match call.try_send().await {
+                Err(_) => self.ledger.note("lost", key, pid),
+                Ok(reply) if reply.status == 409 => {}
+                Ok(reply) => {
+                    self.ledger.note("answer", key, pid);
+                    let mut answers = self.answers.borrow_mut();
+                    let first = answers.entry(key.to_owned()).or_insert_with(|| reply.clone());
+                    assert_eq!(reply.status, 201, "{key}");
+                    return assert_eq!(reply.body, first.body, "{key} has two answers");
+                }
+            }
+        }
+        panic!("{key} got no answer");
+    }
+}

@@ -1,0 +1,28 @@
+//! Tests through the public API, on real sockets, processes and servers. They run on Linux.
+
+#[macro_use]
+mod support;
+
+mod bodies;
+#[cfg(feature = "client")]
+mod client;
+#[cfg(feature = "testing")]
+mod conformance;
+mod crash;
+mod disk;
+mod duplicates;
+mod ecosystem;
+mod examples;
+mod failures;
+mod formats;
+#[cfg(any(feature = "redis", feature = "postgres"))]
+mod leases;
+mod placement;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod processes;
+mod properties;
+#[cfg(feature = "redis")]
+mod redis;
+mod replays;
+mod settings;

@@ -1,0 +1,239 @@
+//! Where the middleware, the marker and authentication sit, rightly and wrongly.
+
+use std::{future::Ready, sync::atomic::Ordering::SeqCst};
+
+use actix_web::{
+    App, Error, FromRequest, HttpRequest, HttpResponse,
+    dev::Payload,
+    error::{ErrorServiceUnavailable, ErrorUnauthorized},
+    guard,
+    http::header::HeaderName,
+    middleware::{NormalizePath, from_fn},
+    post, web,
+};
+use actix_web_idempotency::{Builder, Idempotency, Idempotent, store::MemoryStore};
+use log::Level;
+
+use crate::support::{
+    Server, Spelling, Spy, logs,
+    shop::{self, authenticate, handle},
+};
+
+fn builder() -> Builder {
+    shop::builder().store(MemoryStore::isolated())
+}
+
+fn by_header() -> Builder {
+    builder().scope(|caller| Some(caller.headers().get("x-tenant")?.to_str().ok()?.to_owned()))
+}
+
+#[post("/orders", wrap = "Idempotent")]
+async fn with_attribute(request: HttpRequest, body: web::Payload) -> Result<HttpResponse, Error> {
+    handle(request, body).await
+}
+
+#[actix_web::test]
+async fn guards_come_before_a_wrapped_marker() {
+    // The outer position sees no caller, the caller's word, or nothing at all.
+    for builder in [builder(), by_header(), builder().at_routes_only()] {
+        let shop = Server::of(move || {
+            let api = web::scope("/api").wrap(from_fn(authenticate)).service(with_attribute);
+            App::new().wrap(builder.clone()).service(api)
+        });
+        let call = shop.order("k").to("/api/orders").header("x-tenant", "t");
+        let first = call.clone().await.ran(201);
+        assert_eq!(call.clone().user("ann.revoked").await.status, 401);
+        call.user("ann.fresh").await.replays(&first);
+        assert_eq!(shop.runs().await, 1);
+    }
+}
+
+#[actix_web::test]
+async fn a_nested_middleware_takes_over_in_its_own_key_space() {
+    let other_header = HeaderName::from_static("x-key");
+    for (inner, name) in [(None, "idempotency-key"), (Some(other_header), "x-key")] {
+        let outer = builder().scope(|_| Some("all"));
+        let inner = inner.into_iter().fold(outer.clone(), Builder::header);
+        let shop = Server::of(move || {
+            let orders = web::resource("/orders").app_data(Idempotent).to(handle);
+            App::new()
+                .wrap(outer.clone())
+                .service(orders.wrap(inner.clone()).wrap(from_fn(authenticate)))
+        });
+        let first = shop.unkeyed().header(name, "k").await.ran(201);
+        shop.unkeyed().header(name, "k").await.replays(&first);
+        assert_eq!(shop.order("k").user("ann.revoked").await.status, 401);
+        assert_eq!(shop.runs().await, 1);
+    }
+}
+
+#[actix_web::test]
+async fn authentication_on_the_wrong_side_neither_leaks_nor_repeats() {
+    let or_guest = builder().scope(|caller| {
+        Some(caller.extensions().get::<shop::User>().map_or("guest".into(), |u| u.0.clone()))
+    });
+    for (builder, path) in [(builder(), "/data"), (builder(), "/wrap"), (or_guest, "/data")] {
+        let shop = Server::of(move || {
+            let inside = |path| web::resource(path).to(handle).wrap(from_fn(authenticate));
+            (App::new().wrap(builder.clone()))
+                .service(inside("/data").app_data(Idempotent))
+                .service(inside("/wrap").wrap(Idempotent))
+        });
+        shop.order("k").to(path).await.ran(201);
+        for user in ["ann", "bob"] {
+            let retry = shop.order("k").to(path).user(user).await.refused(410, "response_not_kept");
+            assert!(
+                retry.header("location").is_none() && retry.json()["original_status"].is_null()
+            );
+            let id = retry.json()["record_id"].as_str().unwrap().to_owned();
+            assert!(logs::has(Level::Error, &[&id, "Wrap authentication after"]));
+        }
+        assert_eq!(shop.runs().await, 1);
+    }
+}
+
+#[actix_web::test]
+async fn a_scope_that_is_the_callers_word_is_bound_to_the_credentials() {
+    for builder in [by_header(), builder().scope(|_| Some("all"))] {
+        let shop = Server::shop(builder, Spelling::Data);
+        let call = shop.order("k").header("x-tenant", "t");
+        let first = call.clone().await.ran(201);
+        let others = [
+            call.clone().user("eve"),
+            call.clone().without("authorization"),
+            call.clone().header("x-api-key", "1"),
+        ];
+        for other in others {
+            let refusal = other.await.refused(403, "credentials_changed");
+            assert!(refusal.json()["detail"].as_str().unwrap().contains("already run"));
+        }
+        call.header("cookie", "a=1").await.replays(&first);
+        assert_eq!(shop.runs().await, 1);
+    }
+
+    let shop = Server::shop(
+        by_header().credential_headers([HeaderName::from_static("x-secret")]),
+        Spelling::Data,
+    );
+    let call = shop.order("k").header("x-tenant", "t").header("x-secret", "1");
+    let first = call.clone().await.ran(201);
+    call.clone().user("ann.fresh").await.replays(&first);
+    call.header("x-secret", "2").await.refused(403, "credentials_changed");
+}
+
+#[actix_web::test]
+async fn the_callers_word_never_opens_an_authenticated_record() {
+    let either = builder().scope(|caller| {
+        let user = caller.extensions().get::<shop::User>().map(|user| user.0.clone());
+        user.or_else(|| Some(caller.headers().get("x-tenant")?.to_str().ok()?.to_owned()))
+    });
+    let shop = Server::shop(either, Spelling::Data);
+    shop.order("k").await.ran(201);
+    let forged = shop.order("k").without("authorization").header("x-tenant", "ann");
+    forged.await.refused(403, "credentials_changed");
+}
+
+struct Account(String);
+
+impl FromRequest for Account {
+    type Error = Error;
+    type Future = Ready<Result<Self, Error>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        let token = request.headers().get("authorization").map_or("", |v| v.to_str().unwrap());
+        std::future::ready(match token.split_once('.') {
+            Some((_, "outage")) => Err(ErrorServiceUnavailable("no accounts")),
+            Some((_, "revoked")) => Err(ErrorUnauthorized("revoked")),
+            parts => Ok(Self(parts.map_or(token, |(name, _)| name).to_owned())),
+        })
+    }
+}
+
+#[actix_web::test]
+async fn scope_from_runs_the_apps_extractor_for_replays_too() {
+    let builder =
+        Idempotency::builder().store(MemoryStore::isolated()).scope_from(|a: Account| Some(a.0));
+    let shop = Server::of(move || {
+        let handler = |_: Account, request, body| handle(request, body);
+        (App::new().wrap(builder.clone()))
+            .service(web::resource("/data").app_data(Idempotent).to(handler))
+            .service(web::resource("/wrap").wrap(Idempotent).to(handler))
+    });
+    for call in [shop.order("k").to("/data"), shop.order("k").to("/wrap")] {
+        let first = call.clone().await.ran(201);
+        call.clone().user("ann.fresh").await.replays(&first);
+        assert_eq!(call.clone().user("ann.revoked").await.status, 401);
+        assert_eq!(call.clone().user("ann.outage").await.body, "no accounts");
+        call.user("bob").await.ran(201);
+    }
+    assert_eq!(shop.runs().await, 4);
+}
+
+#[actix_web::test]
+async fn a_marker_is_found_on_a_scope_a_route_and_behind_a_guard() {
+    let builder = builder();
+    let shop = Server::of(move || {
+        let guarded = web::resource("/same").guard(guard::Header("x-version", "2"));
+        App::new()
+            .wrap(NormalizePath::trim())
+            .wrap(builder.clone())
+            .wrap(from_fn(authenticate))
+            .service(web::scope("/scope").app_data(Idempotent).route("/a", web::to(handle)))
+            .service(web::resource("/route").route(web::to(handle).app_data(Idempotent)))
+            .service(guarded.app_data(Idempotent).to(handle))
+            .service(web::resource("/same").to(handle))
+    });
+    shop.order("k").to("/same").await.ran(201);
+    shop.order("k").to("/same").await.ran(201);
+    for path in ["/scope/a", "/route", "/route/", "/same"] {
+        let call = shop.order("k").to(path).header("x-version", "2");
+        let first = call.clone().await.ran(201);
+        call.await.replays(&first);
+    }
+    assert_eq!(shop.runs().await, 6);
+}
+
+#[actix_web::test]
+async fn at_routes_only_keeps_other_routes_away_from_the_store() {
+    let spy = Spy::new();
+    let builder = builder().store(spy.clone()).at_routes_only();
+    let shop = Server::shop(builder.clone(), Spelling::Wrap);
+    shop.order("a bad key").to("/unmarked").await.ran(201);
+    assert_eq!(spy.claims.load(SeqCst), 0);
+    let first = shop.order("k").await.ran(201);
+    assert_eq!(spy.claims.load(SeqCst), 1);
+    // Turning the mode on or off keeps the records.
+    Server::shop(shop::builder().store(spy), Spelling::Wrap).order("k").await.replays(&first);
+
+    Server::shop(builder, Spelling::Data).order("k").to("/refunds").await.ran(201);
+    assert!(logs::has(Level::Error, &["/refunds", "at_routes_only"]));
+}
+
+#[actix_web::test]
+async fn a_marker_alone_is_inert() {
+    let shop = Server::of(|| App::new().service(with_attribute));
+    shop.order("k").await.ran(201);
+    shop.order("k").await.ran(201);
+}
+
+#[actix_web::test]
+async fn no_scope_on_a_marked_route_is_logged() {
+    let shop = Server::shop(builder().scope(|_| Some("")), Spelling::Data);
+    shop.order("unscoped").await.ran(201);
+    let again = shop.order("unscoped").await.ran(201);
+    assert!(logs::has(Level::Warn, &[again.header("x-record").unwrap(), "no scope"]));
+}
+
+#[actix_web::test]
+async fn renaming_a_path_parameter_keeps_the_records() {
+    let builder = builder();
+    let with = |pattern: &'static str| {
+        let builder = builder.clone();
+        Server::of(move || {
+            let pay = web::resource(pattern).app_data(Idempotent).to(handle);
+            App::new().wrap(builder.clone()).wrap(from_fn(authenticate)).service(pay)
+        })
+    };
+    let first = with(r"/o/{id:\d{2}}/{rest}").order("k").to("/o/12/x").await.ran(201);
+    with(r"/o/{order:\d{2}}/{x}").order("k").to("/o/12/x").await.replays(&first);
+}

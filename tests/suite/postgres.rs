@@ -1,0 +1,260 @@
+//! What is particular to Postgres, and `Tx`.
+
+use std::{sync::Arc, time::Duration};
+
+use actix_web_idempotency::{
+    RecordId,
+    store::{Claim, PostgresStore},
+};
+use futures_util::future::join_all;
+use log::Level;
+use rustix::process::Signal;
+use sqlx::{PgPool, postgres::PgPoolOptions};
+
+use crate::support::{
+    Backend, Process, Server, Spelling, logs, pause, services::Service, shop, test_server, until,
+};
+
+/// Adds the table that the shop's `/tx` writes to.
+pub(crate) async fn with_orders(url: &str) -> PgPool {
+    let pool = PgPool::connect(url).await.unwrap();
+    let table = "CREATE TABLE orders (
+        id bigserial PRIMARY KEY, key text, parent bigint REFERENCES orders DEFERRABLE INITIALLY DEFERRED)";
+    sqlx::query(table).execute(&pool).await.unwrap();
+    pool
+}
+
+struct Database {
+    backend: Backend,
+    pool: PgPool,
+}
+
+impl Database {
+    async fn new() -> Self {
+        let backend = Backend::postgres().await;
+        Self { pool: with_orders(&backend.place).await, backend }
+    }
+
+    fn shops(&self) -> [(Server, &'static str); 3] {
+        let builder = self.backend.builder();
+        [
+            (Server::shop(builder.clone(), Spelling::Data), "a"),
+            (Server::shop(builder.clone(), Spelling::Wrap), "b"),
+            (Server::shop(builder.at_routes_only(), Spelling::Wrap), "c"),
+        ]
+    }
+
+    /// The orders made since the last call.
+    async fn take_orders(&self) -> Vec<i64> {
+        sqlx::query_scalar("DELETE FROM orders RETURNING id").fetch_all(&self.pool).await.unwrap()
+    }
+
+    async fn has_only(&self, reply: &crate::support::Reply) {
+        assert_eq!(self.take_orders().await, [reply.json()["id"].as_i64().unwrap()]);
+    }
+}
+
+#[actix_web::test]
+async fn tx_commits_a_success_with_its_record() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        for status in [201, 303] {
+            let call = shop.order(&format!("{key}{status}")).to("/tx");
+            let first = call.clone().doing(&format!("status={status}")).await.ran(status);
+            call.await.replays(&first);
+            let same =
+                "SELECT count(*) FROM orders o JOIN idempotency_records r ON o.xmin = r.xmin";
+            assert_eq!(
+                sqlx::query_scalar::<_, i64>(same).fetch_one(&database.pool).await.unwrap(),
+                1
+            );
+            database.has_only(&first).await;
+        }
+    }
+}
+
+#[actix_web::test]
+async fn tx_rolls_a_4xx_back_and_records_it() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        let first = shop.order(key).to("/tx").doing("status=402 swallow").await.ran(402);
+        shop.order(key).to("/tx").await.replays(&first);
+        assert!(database.take_orders().await.is_empty());
+    }
+}
+
+#[actix_web::test]
+async fn tx_rolls_a_5xx_back() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        shop.order(key).to("/tx").doing("status=500").await.ran(500);
+        database.has_only(&shop.order(key).to("/tx").await.ran(201)).await;
+    }
+}
+
+#[actix_web::test]
+async fn tx_rolls_a_panic_back() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        assert!(shop.order(key).to("/tx").doing("panic").try_send().await.is_err());
+        database.has_only(&shop.order(key).to("/tx").await.recovered(201)).await;
+    }
+}
+
+#[actix_web::test]
+async fn tx_rolls_back_after_a_lost_lease() {
+    let database = Database::new().await;
+    let (frozen, next) = (database.backend.process(&[]).await, database.backend.shop());
+    let stale = frozen.hold(frozen.order("k").to("/tx")).await;
+    frozen.signal(Signal::STOP);
+    let second = next.order("k").to("/tx").await.recovered(201);
+    frozen.signal(Signal::CONT);
+    frozen.open_gate().await;
+    assert_eq!(stale.await.unwrap().unwrap().status, 500);
+    frozen.order("k").to("/tx").await.replays(&second);
+    database.has_only(&second).await;
+}
+
+#[actix_web::test]
+async fn a_failed_commit_is_never_the_handlers_success() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        // A deferred constraint, an error that the handler ignored, and a `Tx` that it gave away.
+        for script in ["orphan", "swallow", "leak"] {
+            for call in [shop.order(&format!("{key}{script}")), shop.unkeyed()] {
+                let failed = call.clone().to("/tx").doing(script).await.ran(500);
+                assert_eq!(failed.header("location"), None);
+                database.has_only(&call.to("/tx").await.ran(201)).await;
+            }
+        }
+    }
+}
+
+#[actix_web::test]
+async fn tx_commits_without_a_key_or_a_scope() {
+    let database = Database::new().await;
+    for (shop, key) in database.shops() {
+        for call in
+            [shop.unkeyed(), shop.unkeyed().method("GET"), shop.order(key).without("authorization")]
+        {
+            call.clone().to("/tx").doing("status=400").await.ran(400);
+            database.has_only(&call.to("/tx").await.ran(201)).await;
+        }
+    }
+}
+
+#[actix_web::test]
+async fn tx_on_another_store_explains_itself() {
+    assert_eq!(Backend::memory().await.shop().order("k").to("/tx").await.status, 500);
+    assert!(logs::has(Level::Error, &["`Tx`", "PostgresStore"]));
+}
+
+#[actix_web::test]
+async fn a_pool_of_two_serves_fifty_at_once() {
+    let database = Database::new().await;
+    let pool =
+        PgPoolOptions::new().max_connections(2).connect(&database.backend.place).await.unwrap();
+    let shop = Server::shop(
+        shop::builder().store(PostgresStore::new(pool).await.unwrap()),
+        Spelling::Data,
+    );
+    for (path, keys) in [("/orders", 50), ("/orders", 1), ("/tx", 50), ("/tx", 5)] {
+        let call = |index| {
+            let (key, status) = (index % keys, if index % keys == 3 { 400 } else { 201 });
+            shop.order(&format!("{keys}-{key}"))
+                .to(path)
+                .doing(&format!("sleep=10 status={status}"))
+        };
+        let replies = join_all((0..50).map(|index| call(index).into_future())).await;
+        assert!(replies.iter().all(|reply| matches!(reply.status, 201 | 400)));
+    }
+    assert_eq!((shop.runs().await, database.take_orders().await.len()), (106, 53));
+}
+
+#[actix_web::test]
+async fn many_processes_create_the_table_at_once() {
+    let server = Service::postgres(&[]).await;
+    let pool = PgPool::connect(&server.postgres_url()).await.unwrap();
+    for _ in 0..3 {
+        let start =
+            async |_| Process::start(test_server().env("STORE", server.postgres_url())).await;
+        for (index, shop) in join_all((0..8).map(start)).await.iter().enumerate() {
+            assert_eq!(shop.order("k").await.is_replay(), index > 0);
+        }
+        sqlx::query("DROP TABLE idempotency_records").execute(&pool).await.unwrap();
+    }
+}
+
+#[actix_web::test]
+async fn an_app_with_its_own_migrations_needs_no_right_to_create() {
+    let server = Service::postgres(&[]).await;
+    let admin = PgPool::connect(&server.postgres_url()).await.unwrap();
+    let migration = format!(
+        "CREATE SCHEMA billing; SET search_path = billing; {} CREATE ROLE app LOGIN;
+         GRANT USAGE ON SCHEMA billing TO app; GRANT SELECT, INSERT, UPDATE, DELETE ON idempotency_records TO app",
+        PostgresStore::SCHEMA
+    );
+    sqlx::raw_sql(sqlx::AssertSqlSafe(migration)).execute(&admin).await.unwrap();
+    let options = PgPoolOptions::new().after_connect(|connection, _| {
+        Box::pin(async {
+            sqlx::query("SET search_path = billing").execute(connection).await.map(drop)
+        })
+    });
+    let pool = options.connect(&server.postgres_url().replace("shop@", "app@")).await.unwrap();
+    let store = PostgresStore::new(pool).await.unwrap().lease(Duration::from_secs(1));
+    let shop = Server::shop(shop::builder().store(store).wait(Duration::ZERO), Spelling::Data);
+    let first = shop.hold(shop.order("k")).await;
+    // The keeper's own connections find the table too.
+    pause(1500).await;
+    shop.order("k").await.refused(409, "request_in_progress");
+    shop.open_gate().await;
+    first.await.unwrap().unwrap().ran(201);
+}
+
+#[actix_web::test]
+async fn a_first_request_is_two_statements_and_a_replay_one() {
+    let server = Service::postgres(&["log_statement=all"]).await;
+    let backend = Backend::at(server.postgres_url(), Arc::new(server)).await;
+    with_orders(&backend.place).await;
+    let (shop, server) = (backend.shop(), Service::of(&backend));
+    until("the first sweep is over", async || server.log().contains("SKIP LOCKED")).await;
+    let statements = || {
+        let log = server.log();
+        let is_ours = |entry: &&str| {
+            !["BEGIN", "COMMIT", "INTO orders"].iter().any(|word| entry.contains(word))
+        };
+        log.split("LOG:  ")
+            .filter(|e| e.starts_with("execute") || e.starts_with("statement"))
+            .filter(is_ours)
+            .count()
+    };
+    for (path, expected) in [("/orders", 2), ("/orders", 1), ("/tx", 2), ("/tx", 1)] {
+        let before = statements();
+        assert_eq!(shop.order("k").to(path).await.status, 201);
+        assert_eq!(statements() - before, expected, "{path}: {}", server.log());
+    }
+}
+
+#[actix_web::test]
+async fn expired_rows_are_deleted_and_rows_of_format_1_open() {
+    let Database { backend, pool } = Database::new().await;
+    let rows = r"
+        INSERT INTO idempotency_records (id, expires_at, data)
+        SELECT sha256(int4send(n)), now(), '' FROM generate_series(1, 3500) n;
+        INSERT INTO idempotency_records (id, lease_until, expires_at, data) VALUES
+            (decode(repeat('01', 32), 'hex'), NULL, 'infinity', 'sealed'),
+            (decode(repeat('02', 32), 'hex'), '-infinity', now() + '1 hour', 'trace')";
+    sqlx::raw_sql(rows).execute(&pool).await.unwrap();
+    backend.shop().order("k").to("/brief").await.ran(201);
+    let count = async || {
+        sqlx::query_scalar::<_, i64>("SELECT count(*) FROM idempotency_records")
+            .fetch_one(&pool)
+            .await
+    };
+    until("only the live rows are left", async || count().await.unwrap() == 2).await;
+
+    let claim =
+        |byte| backend.store.claim(RecordId::from([byte; 32]), b"", Duration::from_secs(60));
+    assert!(matches!(claim(1).await, Ok(Claim::Recorded(record)) if record == "sealed"));
+    assert!(matches!(claim(2).await, Ok(Claim::Interrupted { trace, .. }) if trace == "trace"));
+}

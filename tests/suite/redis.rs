@@ -1,0 +1,201 @@
+//! What is particular to Redis.
+
+use std::{process::Command, sync::Arc};
+
+use actix_web_idempotency::store::{RedisStore, Store};
+use futures_util::future::join_all;
+use log::Level;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::TcpStream,
+};
+
+use crate::support::{
+    Backend, Server, Spelling, logs, pause,
+    services::{Service, find},
+    shop, until,
+};
+
+fn cli(server: &Service, args: &[&str]) -> String {
+    let mut cli = Command::new(find("redis-cli"));
+    let output = cli.args(["-p", &server.address.port().to_string()]).args(args).output().unwrap();
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+async fn works(store: RedisStore) {
+    let shop = Server::shop(shop::builder().store(store.clone()), Spelling::Data);
+    let retry = async |key: usize| {
+        let first = shop.order(&key.to_string()).await.ran(201);
+        shop.order(&key.to_string()).await.replays(&first);
+    };
+    join_all((0..30).map(retry)).await;
+    assert_eq!(shop.runs().await, 30);
+    #[cfg(feature = "testing")]
+    actix_web_idempotency::store::conformance::run(store).await;
+}
+
+#[actix_web::test]
+async fn valkey() {
+    let server = Service::redis("valkey-server", &[]).await;
+    works(RedisStore::connect(format!("redis://{}", server.address)).await.unwrap()).await;
+}
+
+#[actix_web::test]
+async fn a_cluster_of_three() {
+    let nodes =
+        join_all((0..3).map(|_| Service::redis("redis-server", &["--cluster-enabled", "yes"])))
+            .await;
+    let addresses: Vec<_> = nodes.iter().map(|node| node.address.to_string()).collect();
+    cli(
+        &nodes[0],
+        &["--cluster", "create", &addresses[0], &addresses[1], &addresses[2], "--cluster-yes"],
+    );
+    let is_up = |node| cli(node, &["cluster", "info"]).contains("cluster_state:ok");
+    until("the cluster is up", async || nodes.iter().all(is_up)).await;
+
+    let url = format!("redis://{}", addresses[0]);
+    assert!(RedisStore::connect(&url).await.unwrap_err().to_string().contains("connect_cluster"));
+    logs::capture();
+    cli(&nodes[2], &["config", "set", "maxmemory-policy", "volatile-ttl"]);
+    let store =
+        RedisStore::connect_cluster([url]).await.unwrap().lease(std::time::Duration::from_secs(1));
+    assert!(logs::has(Level::Warn, &[&addresses[0], "may evict"]));
+    works(store).await;
+    assert!(nodes.iter().all(|node| cli(node, &["dbsize"]) != "0"));
+}
+
+#[actix_web::test]
+async fn a_password_is_used_and_never_shown() {
+    let server = Service::redis("redis-server", &["--requirepass", "hunter2"]).await;
+    let connect = |password| RedisStore::connect(format!("redis://{password}{}", server.address));
+    assert!(connect("").await.is_err());
+    assert!(!format!("{:?}", connect(":hunter3@").await.unwrap_err()).contains("hunter"));
+    let store = connect(":hunter2@").await.unwrap();
+    assert!(!format!("{store:?} {}", store.describe()).contains("hunter"));
+    works(store).await;
+}
+
+#[actix_web::test]
+async fn tls_checks_the_certificate() {
+    let dir = tempfile::tempdir().unwrap();
+    let [certificate, key] =
+        ["cert.pem", "key.pem"].map(|name| format!("{}/{name}", dir.path().display()));
+    let request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1";
+    let made = Command::new(find("openssl"))
+        .args(request.split(' '))
+        .args(["-out", &certificate, "-keyout", &key])
+        .output();
+    assert!(made.unwrap().status.success());
+    let tls = [
+        "--port",
+        "0",
+        "--tls-port",
+        "{port}",
+        "--tls-auth-clients",
+        "no",
+        "--tls-cert-file",
+        &certificate,
+        "--tls-key-file",
+        &key,
+    ];
+    let server = Service::redis("redis-server", &tls).await;
+
+    let place = format!("rediss://{}", server.address);
+    assert!(RedisStore::connect(&place).await.unwrap_err().to_string().contains("certificate"));
+    let mut trusting = crate::support::test_server();
+    let shop = crate::support::Process::start(
+        trusting.env("STORE", place).env("SSL_CERT_FILE", certificate),
+    )
+    .await;
+    let first = shop.order("k").await.ran(201);
+    shop.order("k").await.replays(&first);
+}
+
+#[actix_web::test]
+async fn a_first_request_is_two_commands_and_a_replay_one() {
+    let backend = Backend::redis().await;
+    let (shop, server) = (backend.shop(), Service::of(&backend));
+    shop.order("loads-the-script").await.ran(201);
+    let mut monitor = BufReader::new(TcpStream::connect(server.address).await.unwrap());
+    monitor.write_all(b"MONITOR\r\n").await.unwrap();
+    let mut lines = monitor.lines();
+    lines.next_line().await.unwrap();
+
+    for expected in [2, 1] {
+        shop.order("k").await;
+        cli(server, &["echo", "counted"]);
+        let mut commands = 0;
+        while let Some(line) =
+            lines.next_line().await.unwrap().filter(|line| !line.contains("counted"))
+        {
+            commands += usize::from(line.contains("idempotency:") && !line.contains("lua]"));
+        }
+        assert_eq!(commands, expected);
+    }
+}
+
+#[actix_web::test]
+async fn prefixes_are_apart_and_expired_keys_leave() {
+    let backend = Backend::redis().await;
+    let (server, store) =
+        (Service::of(&backend), RedisStore::connect(&backend.place).await.unwrap());
+    for prefix in ["a:", "b \r\n{*}:"] {
+        let shop = Server::shop(
+            shop::builder().ttl(1).store(store.clone().prefix(prefix)),
+            Spelling::Data,
+        );
+        shop.order("k").await.ran(201);
+        shop.order("l").doing("disposition=Unknown").await.ran(201);
+    }
+    pause(1000).await;
+    until("the keys have left", async || cli(server, &["dbsize"]) == "0").await;
+}
+
+#[actix_web::test]
+async fn a_full_or_damaged_server_refuses() {
+    let backend = Backend::redis().await;
+    let (shop, server) = (backend.shop(), Service::of(&backend));
+    let first = shop.order("k").await.ran(201);
+    cli(server, &["config", "set", "maxmemory", "1"]);
+    shop.order("new").await.refused(503, "store_unavailable");
+    cli(server, &["config", "set", "maxmemory", "0"]);
+    shop.order("k").await.replays(&first);
+
+    let key = format!("idempotency:{}", first.header("x-record").unwrap());
+    for value in ["", "R", "Rubbish", "Cut", "?"] {
+        cli(server, &["set", &key, value]);
+        shop.order("k").await.refused(503, "store_unavailable");
+    }
+    assert_eq!(shop.runs().await, 1);
+}
+
+#[actix_web::test]
+async fn records_outlive_a_restart_with_the_documented_settings() {
+    let server =
+        Service::redis("redis-server", &["--appendonly", "yes", "--appendfsync", "always"]).await;
+    let backend = Backend::at(format!("redis://{}", server.address), Arc::new(server)).await;
+    let (shop, server) = (backend.shop(), Service::of(&backend));
+    let first = shop.order("k").await.ran(201);
+    server.stop();
+    server.start().await;
+    shop.order("k").settled().await.replays(&first);
+}
+
+#[actix_web::test]
+async fn stored_values_of_format_1_open() {
+    use actix_web_idempotency::{RecordId, store::Claim};
+
+    let backend = Backend::redis().await;
+    let claim = async |byte, value: &str| {
+        let id = RecordId::from([byte; 32]);
+        cli(Service::of(&backend), &["set", &format!("idempotency:{id}"), value, "EX", "60"]);
+        backend.store.claim(id, b"", std::time::Duration::from_secs(60)).await.unwrap()
+    };
+    assert!(matches!(claim(1, "Rsealed").await, Claim::Recorded(record) if record == "sealed"));
+    assert!(matches!(
+        claim(2, "C0123456789abcdef00000000010000000000000000trace").await,
+        Claim::Busy
+    ));
+    let lapsed = claim(3, "C0123456789abcdef00000864000000000000000000trace").await;
+    assert!(matches!(lapsed, Claim::Interrupted { trace, .. } if trace == "trace"));
+}

@@ -1,0 +1,128 @@
+//! Throwaway Redis and Postgres servers on loopback.
+
+use std::{
+    env, fs,
+    net::{SocketAddr, TcpListener},
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    sync::Mutex,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{Backend, unprivileged, until};
+
+/// Stopped when dropped.
+pub(crate) struct Service {
+    pub(crate) address: SocketAddr,
+    pub(crate) dir: TempDir,
+    /// The signal that ends it at once, and what it logs when it is ready.
+    manner: (Signal, &'static str),
+    process: Mutex<(Command, Option<Child>)>,
+}
+
+impl Service {
+    /// `{port}` in an argument is the server's port.
+    pub(crate) async fn redis(program: &str, args: &[&str]) -> Self {
+        let (dir, address) = (tempfile::tempdir().unwrap(), free_address());
+        let mut command = Command::new(find(program));
+        command.current_dir(&dir).args(["--bind", "127.0.0.1", "--save", ""]);
+        let args = ["--port", "{port}"].iter().chain(args);
+        command.args(args.map(|arg| arg.replace("{port}", &address.port().to_string())));
+        Self::started(command, dir, address, (Signal::KILL, "eady to accept connections")).await
+    }
+
+    pub(crate) async fn postgres(settings: &[&str]) -> Self {
+        let (dir, address) = (tempfile::tempdir().unwrap(), free_address());
+        let mut initdb = unprivileged(&find("initdb"), dir.path());
+        let made = initdb
+            .args(["-D", "data", "-U", "shop", "-A", "trust", "--no-sync", "--no-locale"])
+            .output()
+            .unwrap();
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+
+        let mut command = unprivileged(&find("postgres"), dir.path());
+        command.args([
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-k",
+            "",
+            "-p",
+            &address.port().to_string(),
+        ]);
+        command.args(["fsync=off"].iter().chain(settings).flat_map(|setting| ["-c", setting]));
+        Self::started(command, dir, address, (Signal::QUIT, "ready to accept connections")).await
+    }
+
+    async fn started(
+        command: Command,
+        dir: TempDir,
+        address: SocketAddr,
+        manner: (Signal, &'static str),
+    ) -> Self {
+        let service = Self { address, dir, manner, process: Mutex::new((command, None)) };
+        service.start().await;
+        service
+    }
+
+    pub(crate) fn of(backend: &Backend) -> &Self {
+        backend.owner.downcast_ref().unwrap()
+    }
+
+    pub(crate) fn postgres_url(&self) -> String {
+        format!("postgres://shop@{}/postgres", self.address)
+    }
+
+    pub(crate) fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.dir.path().join("log")).unwrap()).into_owned()
+    }
+
+    pub(crate) async fn start(&self) {
+        {
+            let log = fs::File::create(self.dir.path().join("log")).unwrap();
+            let (command, child) = &mut *self.process.lock().unwrap();
+            *child = Some(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        }
+        until("the store's server is ready", async || {
+            let status = self.process.lock().unwrap().1.as_mut().unwrap().try_wait().unwrap();
+            assert!(status.is_none(), "the store's server ended:\n{}", self.log());
+            self.log().contains(self.manner.1)
+        })
+        .await;
+    }
+
+    pub(crate) fn stop(&self) {
+        if let Some(mut child) = self.process.lock().unwrap().1.take() {
+            let _ = kill_process(Pid::from_child(&child), self.manner.0);
+            let _ = child.wait();
+        }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Below the ephemeral range, so that no client takes the port while its server restarts. A
+/// cluster node also needs the port 10,000 above.
+fn free_address() -> SocketAddr {
+    let candidate = || SocketAddr::from(([127, 0, 0, 1], rand::random_range(12_000..22_000)));
+    let is_free = |address: &SocketAddr| {
+        [0, 10_000].iter().all(|up| TcpListener::bind((address.ip(), address.port() + up)).is_ok())
+    };
+    std::iter::repeat_with(candidate).take(100).find(is_free).expect("a free port")
+}
+
+/// Looks on `PATH`, then where Debian keeps Postgres.
+pub(crate) fn find(program: &str) -> PathBuf {
+    let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut dirs = env::split_paths(&path).chain(debian.map(|version| version.path().join("bin")));
+    let found = dirs.find_map(|dir| Some(dir.join(program)).filter(|path| Path::is_file(path)));
+    found.unwrap_or_else(|| panic!("this test needs `{program}` on PATH; see docs/architecture.md"))
+}
