@@ -1,4 +1,5 @@
-#![doc = include_str!("../docs/tutorial.md")]
+#![cfg_attr(feature = "server", doc = include_str!("../docs/tutorial.md"))]
+#![cfg_attr(not(feature = "server"), doc = "`Idempotency-Key` retries, without the server half.")]
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -38,3 +39,20 @@ pub use crate::{
     record::{IDEMPOTENCY_REPLAYED, IDEMPOTENT_REPLAYED},
     store::RecordId,
 };
+
+/// Compiles the manual's snippets.
+#[cfg(all(doctest, feature = "server"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/placement.md")]
+    struct Placement;
+    #[doc = include_str!("../docs/testing.md")]
+    struct Testing;
+    #[cfg(all(feature = "redis", feature = "testing"))]
+    #[doc = include_str!("../docs/stores.md")]
+    struct Stores;
+    #[cfg(feature = "client")]
+    #[doc = include_str!("../docs/consumers.md")]
+    struct Consumers;
+}

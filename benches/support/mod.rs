@@ -20,12 +20,9 @@ use criterion::Bencher;
 
 pub(crate) const ORDER: &str = r#"{"sku":"A-1001","quantity":2,"note":"leave it at the door"}"#;
 
-pub(crate) trait App<B>:
-    Service<Request, Response = ServiceResponse<B>, Error = Error>
-{
-}
+pub(crate) trait App: Service<Request, Response = ServiceResponse, Error = Error> {}
 
-impl<S: Service<Request, Response = ServiceResponse<B>, Error = Error>, B> App<B> for S {}
+impl<S: Service<Request, Response = ServiceResponse, Error = Error>> App for S {}
 
 /// Records live for a second, so that a benchmark's millions of keys fit in memory.
 pub(crate) fn builder() -> Builder {
@@ -54,16 +51,16 @@ pub(crate) fn keyed(path: &str, key: &str) -> TestRequest {
     unkeyed(path).insert_header(("idempotency-key", key))
 }
 
-pub(crate) async fn call<B>(app: &impl App<B>, request: Request) {
+pub(crate) async fn call(app: &impl App, request: Request) {
     let response = app.call(request).await.expect("a response");
     assert!(response.status().is_success(), "{}", response.status());
 }
 
 /// Times calls one after another. Making the requests is not counted.
-pub(crate) fn time_calls<B>(
+pub(crate) fn time_calls(
     bencher: &mut Bencher<'_>,
     system: &SystemRunner,
-    app: &impl App<B>,
+    app: &impl App,
     request: impl Fn() -> Request,
 ) {
     bencher.iter_custom(|count| {

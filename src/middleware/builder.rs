@@ -14,7 +14,7 @@ use actix_web::{
     http::{StatusCode, header::HeaderName},
 };
 
-use super::{Idempotency, outer::IdempotencyService, passage::Response};
+use super::{Idempotency, outer::IdempotencyService};
 use crate::{
     engine::{Caller, Fallback, IntoTtl, KeySource, Options, Outcome, ScopeSource, Settings},
     problem::Problem,
@@ -272,7 +272,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Transform = IdempotencyService<S>;
     type InitError = ();

@@ -12,7 +12,7 @@ use actix_web::{
     dev::{ServiceRequest, ServiceResponse},
 };
 
-use super::passage::{Passage, Response};
+use super::passage::Passage;
 use crate::engine::{Idempotent, Position, Visit};
 
 impl<S, B> Transform<S, ServiceRequest> for Idempotent
@@ -20,7 +20,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Transform = IdempotentService<S>;
     type InitError = ();
@@ -42,7 +42,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Future = Passage<S::Future>;
 

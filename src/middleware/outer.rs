@@ -13,10 +13,7 @@ use actix_web::{
     dev::{ServiceRequest, ServiceResponse},
 };
 
-use super::{
-    Builder, NoScope,
-    passage::{Passage, Response},
-};
+use super::{Builder, NoScope, passage::Passage};
 use crate::{
     engine::{Position, Settings, Visit, detach, takes_part, within_limit},
     store::{self, RecordId},
@@ -78,7 +75,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Transform = IdempotencyService<S>;
     type InitError = ();
@@ -109,7 +106,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Future = Passage<S::Future>;
 

@@ -8,14 +8,12 @@ use std::{
 
 use actix_web::{
     Error,
-    body::{EitherBody, MessageBody},
+    body::MessageBody,
     dev::{Service, ServiceRequest, ServiceResponse},
 };
 use pin_project_lite::pin_project;
 
 use crate::engine::{self, Position, detach::Detachable};
-
-pub(super) type Response<B> = ServiceResponse<EitherBody<B>>;
 
 pin_project! {
     #[project = Projection]
@@ -43,18 +41,19 @@ impl<F> Passage<F> {
     }
 }
 
-impl<F: Future<Output = Result<ServiceResponse<B>, Error>>, B> Future for Passage<F> {
-    type Output = Result<Response<B>, Error>;
+impl<F: Future<Output = Result<ServiceResponse<B>, Error>>, B: MessageBody + 'static> Future
+    for Passage<F>
+{
+    /// Not an `EitherBody`, so that middleware further out that names `BoxBody` still compiles.
+    type Output = Result<ServiceResponse, Error>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project() {
             Projection::Straight { future } => {
-                future.poll(cx).map_ok(ServiceResponse::map_into_left_body)
+                future.poll(cx).map_ok(ServiceResponse::map_into_boxed_body)
             }
-            Projection::Boxed { future } => {
-                Pin::new(future).poll(cx).map_ok(ServiceResponse::map_into_right_body)
-            }
+            Projection::Boxed { future } => Pin::new(future).poll(cx),
         }
     }
 }

@@ -10,7 +10,7 @@ use actix_web::{
     dev::{ServiceRequest, ServiceResponse},
 };
 
-use super::passage::{Passage, Response};
+use super::passage::Passage;
 use crate::{
     engine::{self, KeySource, Outcome, Visit, detach::Detachable, takes_part},
     problem::Cause,
@@ -34,7 +34,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Transform = RequireKeyService<S>;
     type InitError = ();
@@ -54,7 +54,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
-    type Response = Response<B>;
+    type Response = ServiceResponse;
     type Error = Error;
     type Future = Passage<S::Future>;
 

@@ -62,7 +62,10 @@ async fn a_stored_directory_opens_whole() {
             }
         }
     }
-    assert_eq!(hex::encode(bodies.finalize()), "d09e0419420697739f41ce64a33aa36bc0dcbb4afb98b29fe7a854920e38c719");
+    assert_eq!(
+        hex::encode(bodies.finalize()),
+        "d09e0419420697739f41ce64a33aa36bc0dcbb4afb98b29fe7a854920e38c719"
+    );
 }
 
 #[actix_web::test]

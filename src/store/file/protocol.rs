@@ -73,6 +73,7 @@ impl Directory {
             slot.write_content(&path, &record)?;
             self.flusher.flush(path, durability)?;
         }
+        log::trace!("record {} would now survive a kill", lockfile.id);
         if durability == Durability::Now {
             lockfile.sync()?;
         }

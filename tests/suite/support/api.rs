@@ -118,7 +118,8 @@ impl Call {
 
     pub(crate) fn request(&self) -> reqwest::RequestBuilder {
         let request = self.api.client.request(self.method.clone(), self.api.url(&self.path));
-        let request = self.headers.iter().fold(request, |r, (name, value)| r.header(name, value.as_bytes()));
+        let request =
+            self.headers.iter().fold(request, |r, (name, value)| r.header(name, value.as_bytes()));
         request.body(self.body.clone())
     }
 

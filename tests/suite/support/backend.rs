@@ -34,7 +34,8 @@ impl Backend {
 
     #[cfg(feature = "redis")]
     pub(crate) async fn redis() -> Self {
-        let server = super::services::Service::redis("redis-server", &["--appendonly", "yes"]).await;
+        let server =
+            super::services::Service::redis("redis-server", &["--appendonly", "yes"]).await;
         Self::at(format!("redis://{}", server.address), Arc::new(server)).await
     }
 

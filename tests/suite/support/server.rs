@@ -30,7 +30,8 @@ impl Server {
         app: impl Fn(web::Data<State>) -> App<T> + Clone + Send + 'static,
     ) -> Self {
         logs::capture();
-        let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), web::Data::<State>::default());
+        let (listener, state) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), web::Data::<State>::default());
         let (api, shared) = (Api::new(listener.local_addr().unwrap()), web::Data::clone(&state));
         let server = HttpServer::new(move || app(shared.clone())).workers(2).disable_signals();
         let server = server.listen(listener).unwrap().run();
