@@ -3,14 +3,16 @@
 use actix_web::dev::ServiceRequest;
 
 use super::{
-    Answer, Fallback, Outcome, Settings,
+    Answer, Fallback, Outcome, Position, Settings,
     attempt::{Attempt, Evidence},
     claim::{self, Claimed},
     detach, replay,
+    scope::Scope,
     upload::Upload,
     visit::Operation,
 };
 use crate::{
+    key::Key,
     problem::Cause,
     record::{Credentials, Seal, Trace},
     store::{Claim, Error, RecordId},
@@ -36,21 +38,7 @@ impl Attempt {
             return Ok(());
         };
         let scope = settings.scope.find(request.request()).await?;
-        let seal = Seal::new(
-            key.record_id(position.space(), &scope.name, request.request()),
-            &scope.name,
-            &key,
-        );
-        outcome.record_id = Some(seal.id);
-
-        let upload = Upload::read(request, options, seal.fingerprint_key()).await?;
-        // A marker runs after the guards, which have seen this request's own credentials.
-        let credentials = if scope.is_authenticated || position.marker.is_some() {
-            Credentials::Unbound
-        } else {
-            Credentials::of(request.headers(), &options.credential_headers)
-        };
-        let evidence = &*evidence.insert(Evidence { seal, upload, credentials });
+        let evidence = &*evidence.insert(gather(position, &key, &scope, request, outcome).await?);
 
         let id = &evidence.seal.id;
         let claim = match claim(settings, evidence, request, outcome).await {
@@ -66,6 +54,27 @@ impl Attempt {
         self.enter(request, Some(operation), claim);
         Ok(())
     }
+}
+
+async fn gather(
+    position: &Position,
+    key: &Key,
+    scope: &Scope,
+    request: &mut ServiceRequest,
+    outcome: &mut Outcome,
+) -> Result<Evidence, actix_web::Error> {
+    let options = &position.settings.options;
+    let id = key.record_id(position.space(), &scope.name, request.request());
+    outcome.record_id = Some(id);
+    let seal = Seal::new(id, &scope.name, key);
+    let upload = Upload::read(request, options, seal.fingerprint_key()).await?;
+    // A marker runs after the guards, which have seen this request's own credentials.
+    let credentials = if scope.is_authenticated || position.marker.is_some() {
+        Credentials::Unbound
+    } else {
+        Credentials::of(request.headers(), &options.credential_headers)
+    };
+    Ok(Evidence { seal, upload, credentials })
 }
 
 async fn claim(

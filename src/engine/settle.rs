@@ -60,10 +60,7 @@ impl Attempt {
 }
 
 fn check_for_ignored_marker(position: &Position, request: &HttpRequest) {
-    if !position.claims()
-        && position.settings.options.key.may_find(request.head())
-        && data_marker(request).is_some()
-    {
+    if !position.claims() && position.may_have_key && data_marker(request).is_some() {
         log::error!(
             "the route {:?} is not protected: `at_routes_only()` ignores `.app_data(Idempotent)`. \
              Mark it with `.wrap(Idempotent)`",

@@ -2,7 +2,10 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use actix_web::{HttpMessage, dev::ServiceRequest};
+use actix_web::{
+    HttpMessage,
+    dev::{RequestHead, ServiceRequest},
+};
 
 use super::{Idempotent, Outcome, Reason, Settings, claim::Claimed, work::WorkSlot};
 use crate::key::{Key, Space};
@@ -12,9 +15,16 @@ pub(crate) struct Position {
     pub(crate) settings: Rc<Settings>,
     pub(crate) marker: Option<Idempotent>,
     pub(crate) outer: Option<Rc<Visit>>,
+    pub(crate) may_have_key: bool,
 }
 
 impl Position {
+    pub(crate) fn at_marker(marker: Idempotent, outer: Rc<Visit>, head: &RequestHead) -> Self {
+        let settings = Rc::clone(&outer.settings);
+        let may_have_key = settings.options.key.may_find(head);
+        Self { settings, marker: Some(marker), outer: Some(outer), may_have_key }
+    }
+
     /// Under `at_routes_only` an `Idempotency` only carries the settings.
     pub(crate) fn claims(&self) -> bool {
         self.marker.is_some() || !self.settings.options.at_routes_only

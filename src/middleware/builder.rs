@@ -1,24 +1,15 @@
-use std::{
-    fmt,
-    future::{Ready, ready},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, future::ready, path::PathBuf, sync::Arc, time::Duration};
 
-use actix_service::{Service, Transform};
 use actix_web::{
-    Error, FromRequest, HttpRequest, HttpResponse,
-    body::MessageBody,
-    dev::{ServiceRequest, ServiceResponse},
+    FromRequest, HttpRequest, HttpResponse,
     http::{StatusCode, header::HeaderName},
 };
 
-use super::{Idempotency, outer::IdempotencyService};
+use super::{BuildError, Idempotency, service::transform};
 use crate::{
     engine::{Caller, Fallback, IntoTtl, KeySource, Options, Outcome, ScopeSource, Settings},
     problem::Problem,
-    store::{self, FileStore, Store},
+    store::{FileStore, Store},
 };
 
 /// Configures [`Idempotency`], and is itself a middleware once it has a scope.
@@ -55,29 +46,6 @@ pub struct Scoped(ScopeSource);
 pub trait HasScope: Clone + Into<Scoped> {}
 
 impl HasScope for Scoped {}
-
-/// Why the middleware cannot start.
-#[derive(thiserror::Error)]
-#[non_exhaustive]
-pub enum BuildError {
-    /// The TTL is zero, which would protect nothing.
-    #[error("`ttl` must be above zero")]
-    ZeroTtl,
-
-    /// The size cap is zero, which would keep no response.
-    #[error("`max_response_size` must be above zero")]
-    ZeroResponseSize,
-
-    /// The store cannot be used.
-    #[error("cannot use {store}: {source}")]
-    #[non_exhaustive]
-    Store {
-        /// Which store, and where.
-        store: String,
-        /// The cause.
-        source: store::Error,
-    },
-}
 
 impl Builder<NoScope> {
     pub(super) fn new() -> Self {
@@ -267,31 +235,15 @@ impl<Scope> Builder<Scope> {
     }
 }
 
-impl<S, B, Scope: HasScope> Transform<S, ServiceRequest> for Builder<Scope>
-where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: MessageBody + 'static,
-{
-    type Response = ServiceResponse;
-    type Error = Error;
-    type Transform = IdempotencyService<S>;
-    type InitError = ();
-    type Future = Ready<Result<Self::Transform, ()>>;
-
-    fn new_transform(&self, service: S) -> Self::Future {
-        let error = match self.clone().build() {
-            Ok(idempotency) => return idempotency.new_transform(service),
-            Err(error) => format!("the idempotency middleware cannot start: {error}"),
-        };
-        // actix drops the cause, so an app without a logger would learn nothing.
-        if log::log_enabled!(log::Level::Error) {
-            log::error!("{error}");
-        } else {
-            eprintln!("{error}");
+transform!(impl<Scope: HasScope> for Builder<Scope>, |builder, service| {
+    match builder.clone().build() {
+        Ok(idempotency) => idempotency.new_transform(service),
+        Err(error) => {
+            error.announce();
+            ready(Err(()))
         }
-        ready(Err(()))
     }
-}
+});
 
 impl<Scope> fmt::Debug for Builder<Scope> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -302,19 +254,5 @@ impl<Scope> fmt::Debug for Builder<Scope> {
 impl fmt::Debug for Scoped {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Scoped")
-    }
-}
-
-impl fmt::Debug for BuildError {
-    /// The message, since this is what `main` prints for an error.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-/// Lets `?` work in a `main` that returns `io::Result`.
-impl From<BuildError> for std::io::Error {
-    fn from(error: BuildError) -> Self {
-        Self::other(error)
     }
 }

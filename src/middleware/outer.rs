@@ -1,19 +1,13 @@
 //! The middleware that an app, a scope or a resource wraps.
 
-use std::{
-    fmt,
-    future::{Ready, ready},
-    rc::Rc,
-};
+use std::{fmt, rc::Rc};
 
-use actix_service::{Service, Transform, forward_ready};
-use actix_web::{
-    Error,
-    body::MessageBody,
-    dev::{ServiceRequest, ServiceResponse},
-};
+use actix_web::dev::RequestHead;
 
-use super::{Builder, NoScope, passage::Passage};
+use super::{
+    Builder, NoScope,
+    service::{Role, transform},
+};
 use crate::{
     engine::{Position, Settings, Visit, detach, takes_part, within_limit},
     store::{self, RecordId},
@@ -70,30 +64,10 @@ impl fmt::Debug for Idempotency {
     }
 }
 
-impl<S, B> Transform<S, ServiceRequest> for Idempotency
-where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: MessageBody + 'static,
-{
-    type Response = ServiceResponse;
-    type Error = Error;
-    type Transform = IdempotencyService<S>;
-    type InitError = ();
-    type Future = Ready<Result<Self::Transform, ()>>;
+transform!(impl for Idempotency, |this, service| Role::Outer(Outer::new(&this.0)).around(service));
 
-    fn new_transform(&self, service: S) -> Self::Future {
-        let options = &self.0.options;
-        ready(Ok(IdempotencyService {
-            service: Rc::new(service),
-            has_transactions: self.0.store.transactions().is_some(),
-            has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
-            settings: Rc::new(self.0.clone()),
-        }))
-    }
-}
-
-pub struct IdempotencyService<S> {
-    service: Rc<S>,
+/// One worker's `Idempotency`.
+pub(super) struct Outer {
     settings: Rc<Settings>,
     /// Then any request may open one.
     has_transactions: bool,
@@ -101,29 +75,33 @@ pub struct IdempotencyService<S> {
     has_own_key_rules: bool,
 }
 
-impl<S, B> Service<ServiceRequest> for IdempotencyService<S>
-where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: MessageBody + 'static,
-{
-    type Response = ServiceResponse;
-    type Error = Error;
-    type Future = Passage<S::Future>;
+impl Outer {
+    fn new(settings: &Settings) -> Self {
+        let options = &settings.options;
+        Self {
+            has_transactions: settings.store.transactions().is_some(),
+            has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
+            settings: Rc::new(settings.clone()),
+        }
+    }
 
-    forward_ready!(service);
-
-    fn call(&self, request: ServiceRequest) -> Self::Future {
-        let may_have_key = self.settings.options.key.may_find(request.head());
-        let outer = Visit::of(&request);
+    /// `None` for a request that needs nothing of the engine.
+    #[inline]
+    pub(super) fn position(
+        &self,
+        head: &RequestHead,
+        outer: Option<Rc<Visit>>,
+    ) -> Option<Position> {
+        let may_have_key = self.settings.options.key.may_find(head);
         let is_needed = may_have_key
             || outer.is_some()
             || self.has_transactions
-            || (self.has_own_key_rules && takes_part(request.method()));
-        if !is_needed {
-            return Passage::Straight { future: self.service.call(request) };
-        }
-        let settings = Rc::clone(&self.settings);
-        let position = Position { settings, marker: None, outer };
-        Passage::through_engine(&self.service, request, position, may_have_key)
+            || (self.has_own_key_rules && takes_part(&head.method));
+        is_needed.then(|| Position {
+            settings: Rc::clone(&self.settings),
+            marker: None,
+            outer,
+            may_have_key,
+        })
     }
 }

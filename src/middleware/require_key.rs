@@ -1,18 +1,14 @@
-use std::{
-    future::{Ready, ready},
-    rc::Rc,
-};
+use std::rc::Rc;
 
-use actix_service::{Service, Transform, forward_ready};
 use actix_web::{
     Error,
     body::MessageBody,
-    dev::{ServiceRequest, ServiceResponse},
+    dev::{RequestHead, Service, ServiceRequest, ServiceResponse},
 };
 
-use super::passage::Passage;
+use super::service::{Role, transform};
 use crate::{
-    engine::{self, KeySource, Outcome, Visit, detach::Detachable, takes_part},
+    engine::{self, KeySource, Outcome, Visit, takes_part},
     problem::Cause,
 };
 
@@ -29,55 +25,26 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RequireKey;
 
-impl<S, B> Transform<S, ServiceRequest> for RequireKey
-where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: MessageBody + 'static,
-{
-    type Response = ServiceResponse;
-    type Error = Error;
-    type Transform = RequireKeyService<S>;
-    type InitError = ();
-    type Future = Ready<Result<Self::Transform, ()>>;
+transform!(impl for RequireKey, |_this, service| Role::RequireKey.around(service));
 
-    fn new_transform(&self, service: S) -> Self::Future {
-        ready(Ok(RequireKeyService { service: Rc::new(service) }))
-    }
+/// Whether the request may pass without a closer look.
+pub(super) fn is_met(head: &RequestHead, visit: Option<&Visit>) -> bool {
+    !takes_part(&head.method) || visit.is_some_and(|visit| visit.operation.is_some())
 }
 
-pub struct RequireKeyService<S> {
-    service: Rc<S>,
-}
-
-impl<S, B> Service<ServiceRequest> for RequireKeyService<S>
-where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: MessageBody + 'static,
-{
-    type Response = ServiceResponse;
-    type Error = Error;
-    type Future = Passage<S::Future>;
-
-    forward_ready!(service);
-
-    fn call(&self, mut request: ServiceRequest) -> Self::Future {
-        let visit = Visit::of(&request);
-        if !takes_part(request.method()) || visit.as_ref().is_some_and(|v| v.operation.is_some()) {
-            return Passage::Straight { future: self.service.call(request) };
+pub(super) async fn check<B: MessageBody + 'static>(
+    visit: Option<Rc<Visit>>,
+    mut request: ServiceRequest,
+    service: Rc<impl Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>>,
+) -> Result<ServiceResponse, Error> {
+    let (settings, standard) = (visit.as_ref().map(|v| &*v.settings), KeySource::STANDARD);
+    let source = settings.map_or(&standard, |settings| &settings.options.key);
+    let reason = match source.find(&mut request).await {
+        Ok(Some(_)) => {
+            return service.call(request).await.map(ServiceResponse::map_into_boxed_body);
         }
-        let service = Rc::clone(&self.service);
-        let check = async move {
-            let (settings, standard) = (visit.as_ref().map(|v| &*v.settings), KeySource::STANDARD);
-            let source = settings.map_or(&standard, |settings| &settings.options.key);
-            let reason = match source.find(&mut request).await {
-                Ok(Some(_)) => {
-                    return service.call(request).await.map(ServiceResponse::map_into_boxed_body);
-                }
-                Ok(None) => Cause::MissingKey.into(),
-                Err(reason) => reason,
-            };
-            Ok(engine::decline(settings, request, reason, Outcome::new()).await)
-        };
-        Passage::Boxed { future: Detachable::new(Box::pin(check), false) }
-    }
+        Ok(None) => Cause::MissingKey.into(),
+        Err(reason) => reason,
+    };
+    Ok(engine::decline(settings, request, reason, Outcome::new()).await)
 }

@@ -1,14 +1,17 @@
 //! The lease protocol in Redis commands. `claims.lua` describes the stored values.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    io::Write,
+    sync::{Arc, LazyLock},
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use redis::{FromRedisValue, Script};
+use redis::{FromRedisValue, Pipeline, RedisResult, Script, Value, aio::ConnectionLike};
 
 use super::{
-    completions::{Completion, Completions},
-    link::{Link, Target},
+    batch::{Batches, Command},
+    link::{Connection, Link, Target},
 };
 use crate::store::{
     Error, RecordId,
@@ -17,19 +20,70 @@ use crate::store::{
 };
 
 static CLAIMS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("claims.lua")));
+static COMPLETE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("complete.lua")));
 
 const NO_EARLIER_TRACE: &[u8; 13] = b"0000000000000";
 const CLAIM_HEADER: usize = 43;
 
 pub(super) struct Redis {
     pub(super) link: Arc<Link>,
-    completions: Completions,
     pub(super) prefix: String,
+    claims: Batches<Set>,
+    completions: Batches<Complete>,
+}
+
+/// Settles a first request and a replay, at a fraction of a script's cost.
+struct Set {
+    key: Vec<u8>,
+    claim: Vec<u8>,
+    lifetime_ms: u64,
+}
+
+struct Complete {
+    key: Vec<u8>,
+    owner: [u8; 16],
+    record: Bytes,
+    ttl_ms: u64,
+}
+
+impl Command for Set {
+    fn is_large(&self) -> bool {
+        false
+    }
+
+    async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
+        let mut pipeline = Pipeline::with_capacity(all.len());
+        for Self { key, claim, lifetime_ms } in all {
+            let mut set = redis::Cmd::with_capacity(7, key.len() + claim.len() + 32);
+            set.arg(("SET", key, claim, "NX", "GET", "PX", lifetime_ms));
+            pipeline.add_command(set);
+        }
+        redis.req_packed_commands(&pipeline, 0, all.len()).await
+    }
+}
+
+impl Command for Complete {
+    fn is_large(&self) -> bool {
+        self.record.len() > 16 << 10
+    }
+
+    async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
+        let mut script = COMPLETE.prepare_invoke();
+        for Self { key, owner, record, ttl_ms } in all {
+            script.key(key).arg((
+                [b"C", &owner[..]].concat(),
+                [b"R", &record[..]].concat(),
+                ttl_ms,
+            ));
+        }
+        script.invoke_async(&mut redis).await
+    }
 }
 
 impl Redis {
     pub(super) fn new(target: Target, prefix: String) -> Self {
-        Self { link: Arc::new(Link::new(target)), completions: Completions::default(), prefix }
+        let link = Arc::new(Link::new(target));
+        Self { claims: Batches::new(&link), completions: Batches::new(&link), link, prefix }
     }
 
     fn key(&self, id: RecordId) -> Vec<u8> {
@@ -58,19 +112,18 @@ impl Redis {
 
 impl Server for Redis {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<Reply, Error> {
-        // A plain command settles a first request and a replay, at a fraction of a script's cost.
-        let ttl = format!("{:013}", lease.ttl_ms);
-        let claim = [b"C", &lease.owner[..], ttl.as_bytes(), NO_EARLIER_TRACE, trace].concat();
-        let mut set = redis::Cmd::with_capacity(7, 256);
-        set.arg("SET").arg(self.key(lease.id)).arg(claim);
-        set.arg(("NX", "GET", "PX", lease.length_ms + lease.ttl_ms));
-        let run = |mut redis| async move { set.query_async::<Option<Vec<u8>>>(&mut redis).await };
-        let value = Bytes::from(match self.link.call(run).await? {
-            None => return Ok(Reply::Won(None)),
-            Some(value) if value.starts_with(b"C") => {
-                Box::pin(self.act("take", lease, trace)).await?
-            }
-            Some(value) => value,
+        let mut claim = Vec::with_capacity(CLAIM_HEADER + trace.len());
+        claim.push(b'C');
+        claim.extend_from_slice(&lease.owner);
+        write!(claim, "{:013}", lease.ttl_ms)?;
+        claim.extend_from_slice(NO_EARLIER_TRACE);
+        claim.extend_from_slice(trace);
+        let set =
+            Set { key: self.key(lease.id), claim, lifetime_ms: lease.length_ms + lease.ttl_ms };
+        let value = Bytes::from(match self.claims.run(set).await? {
+            Value::Nil => return Ok(Reply::Won(None)),
+            Value::BulkString(value) if !value.starts_with(b"C") => value,
+            _ => Box::pin(self.act("take", lease, trace)).await?,
         });
         match &value[..] {
             [b'R', ..] => Ok(Reply::Recorded(value.slice(1..))),
@@ -84,8 +137,8 @@ impl Server for Redis {
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
         let (key, owner) = (self.key(lease.id), lease.owner);
-        let completion = Completion { key, owner, record: record.clone(), ttl_ms };
-        self.completions.run(&self.link, completion).await
+        let complete = Complete { key, owner, record: record.clone(), ttl_ms };
+        Ok(self.completions.run(complete).await? == Value::Int(1))
     }
 
     async fn end(&self, lease: &Lease, ending: Ending) -> Result<bool, Error> {

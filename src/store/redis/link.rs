@@ -76,7 +76,7 @@ impl Link {
     }
 }
 
-fn store_error(error: RedisError) -> Error {
+pub(super) fn store_error(error: RedisError) -> Error {
     match error.code() {
         Some("OOM") => Error::Full,
         Some("WRONGTYPE") => Error::Damaged,

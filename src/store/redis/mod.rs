@@ -1,7 +1,7 @@
 //! The Redis and Valkey store.
 
+mod batch;
 mod commands;
-mod completions;
 mod link;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
