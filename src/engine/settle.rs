@@ -97,9 +97,12 @@ async fn end_work(
         Ok(()) => {}
         Err(error) => {
             let id = outcome.record_id.map(|id| format!(" of record {id}"));
-            log::error!("the transaction{} did not commit: {error}", id.unwrap_or_default());
+            log::error!(
+                "the commit{} failed or was not confirmed: {error}",
+                id.unwrap_or_default()
+            );
             *response.response_mut() =
-                ErrorInternalServerError("The transaction did not commit.").into();
+                ErrorInternalServerError("The commit failed or was not confirmed.").into();
             // Had the commit arrived after all, the record is there and a release leaves it.
             if had_record {
                 verdict.kind = OutcomeKind::Released;

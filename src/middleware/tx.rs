@@ -29,10 +29,11 @@ use crate::{
 ///
 /// | The handler | Its writes | The client gets |
 /// | --- | --- | --- |
-/// | answers 2xx or 3xx | commit, with the record if there is a key | the response |
+/// | answers 2xx or 3xx | commit, with the record if the response is recorded | the response |
 /// | answers 4xx or 5xx | roll back; a 4xx is then recorded on its own | the response |
 /// | panics | roll back | no response |
-/// | lost its lease, or the commit fails | roll back | 500 |
+/// | lost its lease, or the commit fails | roll back, and the key is released | 500 |
+/// | gets no answer to the commit | commit with the record, or roll back | 500; a retry finds out |
 ///
 /// ```
 /// use actix_web::{HttpResponse, Result, error::ErrorInternalServerError};
@@ -47,7 +48,7 @@ use crate::{
 /// }
 /// ```
 ///
-/// Do not commit it yourself, and do not move it into a task that outlives the handler.
+/// Do not commit it or roll it back yourself, and do not move it into a task that outlives the handler.
 pub struct Tx {
     /// Taken only by `drop`.
     transaction: Option<PgTransaction<'static>>,

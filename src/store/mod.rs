@@ -66,8 +66,8 @@ pub type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
 pub trait Store: Send + Sync + 'static {
     /// Returns the id's live record, or tries to become its one holder, in one atomic step.
     ///
-    /// A winner's `trace` is stored before this returns. It stays for `ttl` if the holder dies. An
-    /// earlier trace keeps its bytes, and gets the new lifetime.
+    /// A winner's `trace` is stored before this returns. If the holder dies, it stays until at
+    /// least `ttl` after the claim. An earlier trace keeps its bytes, and gets the new lifetime.
     fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim>;
 
     /// Deletes the id's record or trace, and says whether there was one. A held claim stays.

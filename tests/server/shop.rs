@@ -224,6 +224,10 @@ async fn insert_order(
     if script.get("swallow").is_some() {
         sqlx::query("SELECT 1 / 0").execute(&mut *tx).await.unwrap_err();
     }
+    if script.get("savepoint").is_some() {
+        // Started and dropped, as by a timeout.
+        futures_util::FutureExt::now_or_never(sqlx::Connection::begin(&mut *tx));
+    }
     if script.get("leak").is_some() {
         actix_web::rt::spawn(async move {
             sleep(Duration::from_secs(1)).await;

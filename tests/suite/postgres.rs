@@ -35,6 +35,7 @@ impl Database {
         Self { pool: with_orders(&backend.place).await, backend }
     }
 
+    /// Keep all three alive: they share a pool, whose connections die with the worker that made them.
     fn shops(&self) -> [(Server, &'static str); 3] {
         let builder = self.backend.builder();
         [
@@ -57,7 +58,7 @@ impl Database {
 #[actix_web::test]
 async fn tx_commits_a_success_with_its_record() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
+    for (shop, key) in &database.shops() {
         for status in [201, 303] {
             let call = shop.order(&format!("{key}{status}")).to("/tx");
             let first = call.clone().doing(&format!("status={status}")).await.ran(status);
@@ -76,7 +77,7 @@ async fn tx_commits_a_success_with_its_record() {
 #[actix_web::test]
 async fn tx_rolls_a_4xx_back_and_records_it() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
+    for (shop, key) in &database.shops() {
         let first = shop.order(key).to("/tx").doing("status=402 swallow").await.ran(402);
         shop.order(key).to("/tx").await.replays(&first);
         assert!(database.take_orders().await.is_empty());
@@ -86,7 +87,7 @@ async fn tx_rolls_a_4xx_back_and_records_it() {
 #[actix_web::test]
 async fn tx_rolls_a_5xx_back() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
+    for (shop, key) in &database.shops() {
         shop.order(key).to("/tx").doing("status=500").await.ran(500);
         database.has_only(&shop.order(key).to("/tx").await.ran(201)).await;
     }
@@ -95,7 +96,7 @@ async fn tx_rolls_a_5xx_back() {
 #[actix_web::test]
 async fn tx_rolls_a_panic_back() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
+    for (shop, key) in &database.shops() {
         assert!(shop.order(key).to("/tx").doing("panic").try_send().await.is_err());
         database.has_only(&shop.order(key).to("/tx").await.recovered(201)).await;
     }
@@ -118,9 +119,9 @@ async fn tx_rolls_back_after_a_lost_lease() {
 #[actix_web::test]
 async fn a_failed_commit_is_never_the_handlers_success() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
-        // A deferred constraint, an error that the handler ignored, and a `Tx` that it gave away.
-        for script in ["orphan", "swallow", "leak"] {
+    for (shop, key) in &database.shops() {
+        // A deferred constraint, an ignored error, a cancelled savepoint, and a `Tx` given away.
+        for script in ["orphan", "swallow", "savepoint", "leak"] {
             for call in [shop.order(&format!("{key}{script}")), shop.unkeyed()] {
                 let failed = call.clone().to("/tx").doing(script).await.ran(500);
                 assert_eq!(failed.header("location"), None);
@@ -133,7 +134,7 @@ async fn a_failed_commit_is_never_the_handlers_success() {
 #[actix_web::test]
 async fn tx_commits_without_a_key_or_a_scope() {
     let database = Database::new().await;
-    for (shop, key) in database.shops() {
+    for (shop, key) in &database.shops() {
         for call in
             [shop.unkeyed(), shop.unkeyed().method("GET"), shop.order(key).without("authorization")]
         {
@@ -257,4 +258,66 @@ async fn expired_rows_are_deleted_and_rows_of_format_1_open() {
         |byte| backend.store.claim(RecordId::from([byte; 32]), b"", Duration::from_secs(60));
     assert!(matches!(claim(1).await, Ok(Claim::Recorded(record)) if record == "sealed"));
     assert!(matches!(claim(2).await, Ok(Claim::Interrupted { trace, .. }) if trace == "trace"));
+}
+
+#[actix_web::test]
+async fn a_locked_table_costs_no_connections_and_leaves_no_trace() {
+    let Database { backend, pool: admin } = Database::new().await;
+    let url = format!("{}?application_name=shop", backend.place);
+    let pool = PgPoolOptions::new().max_connections(1).connect(&url).await.unwrap();
+    // So short that the keeper has stopped releasing the claim when the lock ends.
+    let store = PostgresStore::new(pool).await.unwrap().lease(Duration::from_millis(200));
+    let shop = Server::shop(shop::builder().store(store), Spelling::Data);
+    shop.order("prepares-the-claim").await.ran(201);
+
+    let mut migration = admin.begin().await.unwrap();
+    sqlx::query("LOCK idempotency_records").execute(&mut *migration).await.unwrap();
+    shop.order("k").await.refused(503, "store_unavailable");
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'shop' AND query LIKE '%standing%'";
+    assert_eq!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap(), 1);
+    migration.commit().await.unwrap();
+    shop.order("k").await.ran(201);
+}
+
+#[actix_web::test]
+async fn a_tx_frozen_just_before_its_commit_frees_its_key() {
+    let database = Database::new().await;
+    // Gives the test time to freeze the holder while its record is written and not committed.
+    let slow = "
+        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1); RETURN NEW; END';
+        CREATE TRIGGER slow BEFORE UPDATE ON idempotency_records FOR EACH ROW
+            WHEN (NEW.lease_until IS NULL) EXECUTE FUNCTION slow()";
+    sqlx::raw_sql(slow).execute(&database.pool).await.unwrap();
+    let frozen = database.backend.process(&[]).await;
+    let stale = tokio::spawn(frozen.order("k").to("/tx").into_future());
+    let sleeping = || sqlx::query("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+    until("the record is being written", async || {
+        sleeping().fetch_optional(&database.pool).await.unwrap().is_some()
+    })
+    .await;
+    frozen.signal(Signal::STOP);
+
+    let second = database.backend.shop().order("k").to("/tx").settled().await.recovered(201);
+    frozen.signal(Signal::CONT);
+    assert_eq!(stale.await.unwrap().status, 500);
+    database.has_only(&second).await;
+}
+
+#[actix_web::test]
+async fn leases_are_renewed_after_the_credentials_change() {
+    let Database { backend, pool: admin } = Database::new().await;
+    let as_admin = async |sql| sqlx::raw_sql(sql).execute(&admin).await.unwrap();
+    as_admin("CREATE ROLE one LOGIN SUPERUSER; CREATE ROLE two LOGIN SUPERUSER").await;
+    let pool = PgPool::connect(&backend.place.replace("shop@", "one@")).await.unwrap();
+    let store = PostgresStore::new(pool.clone()).await.unwrap().lease(Duration::from_secs(1));
+    let shop = Server::shop(shop::builder().store(store).wait(Duration::ZERO), Spelling::Data);
+    let first = shop.hold(shop.order("k")).await;
+
+    pool.set_connect_options((*pool.connect_options()).clone().username("two"));
+    as_admin("ALTER ROLE one NOLOGIN").await;
+    as_admin("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'one'").await;
+    pause(1500).await;
+    shop.order("k").await.refused(409, "request_in_progress");
+    shop.open_gate().await;
+    first.await.unwrap().unwrap().ran(201);
 }

@@ -166,7 +166,14 @@ async fn a_full_or_damaged_server_refuses() {
         cli(server, &["set", &key, value]);
         shop.order("k").await.refused(503, "store_unavailable");
     }
+    cli(server, &["del", &key]);
+    cli(server, &["lpush", &key, "another type"]);
+    shop.order("k").await.refused(503, "store_unavailable");
     assert_eq!(shop.runs().await, 1);
+    assert!(
+        backend.store.remove(first.header("x-record").unwrap().parse().unwrap()).await.unwrap()
+    );
+    shop.order("k").await.ran(201);
 }
 
 #[actix_web::test]

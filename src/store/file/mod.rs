@@ -98,7 +98,7 @@ impl Store for FileStore {
                         directory: Arc::clone(directory),
                         lockfile: Some(Arc::new(Mutex::new(Some(lockfile)))),
                         durability,
-                        ttl,
+                        trace_ttl: Some(ttl),
                     };
                     Claim::held(hold, trace)
                 }
@@ -132,7 +132,8 @@ struct FileHold {
     /// Shared with the pool, so that a call that timed out can be repeated. `None` once ended.
     lockfile: Option<Arc<Mutex<Option<Lockfile>>>>,
     durability: Durability,
-    ttl: Duration,
+    /// `None` once a release has been asked for, even one that timed out.
+    trace_ttl: Option<Duration>,
 }
 
 impl FileHold {
@@ -159,28 +160,32 @@ impl Hold for FileHold {
     }
 
     fn release(&mut self) -> StoreFuture<'_, ()> {
-        self.end(|_, slot| Ok(slot.take().map_or(Ok(()), protocol::release)?))
+        self.trace_ttl = None;
+        self.abandon()
     }
 
     fn abandon(&mut self) -> StoreFuture<'_, ()> {
-        let ttl = self.ttl;
-        self.end(move |_, slot| Ok(abandon(slot, ttl)?))
+        let trace_ttl = self.trace_ttl;
+        self.end(move |_, slot| Ok(let_go(slot, trace_ttl)?))
     }
 }
 
 impl Drop for FileHold {
     fn drop(&mut self) {
         if let Some(slot) = self.lockfile.take() {
-            let ttl = self.ttl;
+            let trace_ttl = self.trace_ttl;
             // Even closing a file can block. If this fails, the claim's own trace stands.
-            let job = move || drop(abandon(&mut slot.lock(), ttl));
-            self.directory.pool.spawn(job);
+            self.directory.pool.spawn(move || drop(let_go(&mut slot.lock(), trace_ttl)));
         }
     }
 }
 
-fn abandon(slot: &mut Option<Lockfile>, ttl: Duration) -> std::io::Result<()> {
-    slot.take().map_or(Ok(()), |lockfile| protocol::abandon(lockfile, ttl))
+fn let_go(slot: &mut Option<Lockfile>, trace_ttl: Option<Duration>) -> std::io::Result<()> {
+    match (slot.take(), trace_ttl) {
+        (Some(lockfile), Some(ttl)) => protocol::abandon(lockfile, ttl),
+        (Some(lockfile), None) => protocol::release(lockfile),
+        (None, _) => Ok(()),
+    }
 }
 
 /// In milliseconds since the Unix epoch.

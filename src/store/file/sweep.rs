@@ -51,10 +51,9 @@ fn pass(directory: &Directory) -> io::Result<Duration> {
         Err(TryLockError::WouldBlock) => return Ok(Duration::ZERO),
         other => other?,
     }
-    for file in fs::read_dir(directory.root.join(cache::TEMPORARY))?.flatten() {
-        if is_older(&file, TEMPORARY_GRACE) {
-            fs::remove_file(file.path())?;
-        }
+    let temporary = fs::read_dir(directory.root.join(cache::TEMPORARY)).into_iter().flatten();
+    for file in temporary.flatten().filter(|file| is_older(file, TEMPORARY_GRACE)) {
+        let _ = fs::remove_file(file.path());
     }
 
     let lockfiles = fs::read_dir(directory.root.join(LOCKS))?;

@@ -9,7 +9,11 @@ use std::{
 };
 
 use foldhash::HashMap;
-use futures_util::future::{join, select};
+use futures_util::{
+    StreamExt,
+    future::{join, join_all, ready, select},
+    stream,
+};
 use parking_lot::Mutex;
 use tokio::{
     runtime,
@@ -23,6 +27,7 @@ use crate::store::expiry::SweepInterval;
 const RENEWAL_BATCH: usize = 1000;
 /// Endings past this many are not sent: their claims lapse, and count as interrupted.
 const BACKLOG: usize = 10_000;
+const ENDINGS_AT_ONCE: usize = 2;
 const ENDING_RETRY: Duration = Duration::from_millis(250);
 
 pub(super) struct Keeper {
@@ -81,48 +86,54 @@ async fn renew(server: &impl Server, shared: &Shared, length: Duration) {
         let due: Vec<Lease> = (shared.held.lock().values_mut())
             .filter_map(|(lease, seen)| mem::replace(seen, true).then_some(*lease))
             .collect();
-        for batch in due.chunks(RENEWAL_BATCH) {
-            if let Err(error) = twice(|| server.renew(batch)).await {
-                log::warn!("cannot renew the leases of {} claims: {error}", batch.len());
-            }
+        // Side by side, so that one hung cluster node costs one time limit.
+        let batches = due.chunks(RENEWAL_BATCH).map(|batch| twice(|| server.renew(batch)));
+        if let Some(error) = join_all(batches).await.into_iter().find_map(Result::err) {
+            log::warn!("cannot renew leases: {error}");
         }
     }
 }
 
-/// An ending that finds no claim is sent again, since a claim that timed out may reach the server
-/// late. Each is tried for two leases.
+struct Pending {
+    lease: Lease,
+    ending: Ending,
+    since: Instant,
+    /// When to try next, counted from `since`. It doubles.
+    due: Duration,
+}
+
+/// Tries each ending for two leases. A release that finds no claim is sent again, since a claim
+/// that timed out may reach the server late.
 async fn end(server: &impl Server, mut queue: mpsc::Receiver<(Lease, Ending)>, length: Duration) {
     let (mut pending, mut arrived) = (Vec::new(), Vec::new());
-    loop {
-        let is_closed = match timeout(ENDING_RETRY, queue.recv_many(&mut arrived, BACKLOG)).await {
-            Ok(count) => count == 0,
-            Err(_) => false,
-        };
-        let now = Instant::now();
-        pending.retain(|(_, _, since, _)| now - *since < 2 * length);
-        pending.extend(arrived.drain(..).map(|(lease, ending)| (lease, ending, now, 0)));
+    let mut is_closed = false;
+    while !is_closed {
+        is_closed = timeout(ENDING_RETRY, queue.recv_many(&mut arrived, BACKLOG)).await == Ok(0);
+        let (since, due) = (Instant::now(), Duration::ZERO);
+        pending.extend(arrived.drain(..).map(|(lease, ending)| Pending {
+            lease,
+            ending,
+            since,
+            due,
+        }));
         pending.truncate(BACKLOG);
 
-        let mut is_up = true;
-        for (lease, ending, since, misses) in mem::take(&mut pending) {
-            // Each miss doubles the time until the next try.
-            let is_due = since.elapsed() >= ENDING_RETRY * (2u32.saturating_pow(misses) - 1);
-            let mut missed = false;
-            if is_up && is_due {
-                match twice(|| server.end(&lease, ending)).await {
-                    Ok(found) if found || ending == Ending::Abandon => continue,
-                    Ok(_) => missed = true,
-                    Err(_) => is_up = false,
+        let attempt = async |mut item: Pending| {
+            let age = item.since.elapsed();
+            if age > 2 * length {
+                return None;
+            }
+            if age >= item.due {
+                match twice(|| server.end(&item.lease, item.ending)).await {
+                    Ok(found) if found || item.ending == Ending::Abandon => return None,
+                    _ => item.due = 2 * age + ENDING_RETRY,
                 }
             }
-            pending.push((lease, ending, since, misses + u32::from(missed)));
-        }
-        if is_closed {
-            return;
-        }
-        if !is_up {
-            sleep(ENDING_RETRY).await;
-        }
+            Some(item)
+        };
+        // Not one by one, so that a key which keeps failing does not hold up the others.
+        let attempts = stream::iter(pending).map(attempt).buffer_unordered(ENDINGS_AT_ONCE);
+        pending = attempts.filter_map(ready).collect().await;
     }
 }
 

@@ -1,5 +1,6 @@
 -- $1 id, $2 owner, $3 lease and $4 TTL in milliseconds, $5 trace.
 -- A replay only reads. No row means that another claim won a race: busy.
+-- A claim that locks have held up writes nothing, since its caller has stopped waiting.
 WITH standing AS (
     SELECT lease_until, data FROM idempotency_records
     WHERE id = $1 AND expires_at > now()
@@ -7,7 +8,8 @@ WITH standing AS (
 ), taken AS (
     INSERT INTO idempotency_records AS prior (id, owner, lease_until, expires_at, data)
     SELECT $1, $2, now() + $3 * interval '1 ms', now() + ($3 + $4) * interval '1 ms', $5
-    WHERE NOT EXISTS (SELECT FROM standing)
+    WHERE NOT EXISTS (SELECT FROM standing) AND clock_timestamp() < now() + interval '2 s'
+        AND set_config('lock_timeout', '1500ms', true) IS NOT NULL
     ON CONFLICT (id) DO UPDATE SET
         owner = excluded.owner,
         lease_until = excluded.lease_until,

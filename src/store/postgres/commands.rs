@@ -1,9 +1,11 @@
 //! The lease protocol in SQL. `schema.sql` describes the rows.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use sqlx::{
-    PgConnection, PgPool, Row,
+    Connection, PgConnection, PgPool, Row,
     postgres::{PgArguments, PgRow},
     query::Query,
 };
@@ -15,13 +17,16 @@ use crate::store::{
 };
 
 const SWEEP_BATCH: i64 = 1000;
+const GIVE_UP_CONNECTION: Duration = Duration::from_secs(60);
 
-/// `now()` would be the start of the handler's transaction.
+/// `now()` would be the start of the handler's transaction. The timeout frees the row's lock if
+/// the holder freezes or is cut off before its commit.
 const COMPLETE: &str = "
     UPDATE idempotency_records
     SET data = $3, lease_until = NULL, earlier_expiry = NULL,
         expires_at = clock_timestamp() + $4 * interval '1 ms'
-    WHERE id = $1 AND owner = $2";
+    WHERE id = $1 AND owner = $2
+    RETURNING set_config('idle_in_transaction_session_timeout', $5::text, true)";
 
 const RELEASE: &str = "
     WITH restored AS (
@@ -62,7 +67,11 @@ const REMOVE: &str = "
 
 type Statement<'a> = Query<'a, sqlx::Postgres, PgArguments>;
 
-pub(super) struct Postgres(pub(super) PgPool);
+pub(super) struct Postgres {
+    pub(super) pool: PgPool,
+    /// For the keeper: the app's pool, whose credentials may be rotated.
+    pub(super) follows: Option<PgPool>,
+}
 
 impl Postgres {
     pub(super) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
@@ -79,10 +88,18 @@ impl Postgres {
         &self,
         run: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, sqlx::Result<T>>,
     ) -> Result<T, Error> {
-        let mut connection = self.0.acquire().await.map_err(Error::unavailable)?;
+        if let Some(app) = &self.follows {
+            self.pool.set_connect_options((*app.connect_options()).clone());
+        }
+        let mut connection = self.pool.acquire().await.map_err(Error::unavailable)?;
         let Ok(result) = timeout(ROUND_TRIP_LIMIT, run(&mut connection)).await else {
-            // Back in the pool it would wait for the reply, and keep its place meanwhile.
-            drop(connection.detach());
+            // Closing would not end a backend that waits for a lock, so it keeps its place in the
+            // pool, until it is more likely that the server is gone.
+            tokio::spawn(async move {
+                if timeout(GIVE_UP_CONNECTION, connection.ping()).await.is_err() {
+                    drop(connection.detach());
+                }
+            });
             return Err(Error::TimedOut);
         };
         result.map_err(Error::unavailable)
@@ -95,7 +112,8 @@ fn for_owner(sql: &'static str, lease: &Lease) -> Statement<'static> {
 
 /// Changes one row if the owner still has the claim, else none.
 pub(super) fn completion(lease: &Lease, record: &[u8], ttl_ms: u64) -> Statement<'static> {
-    for_owner(COMPLETE, lease).bind(record).bind(ttl_ms as i64)
+    let idle_ms = i32::try_from(lease.length_ms).unwrap_or(i32::MAX);
+    for_owner(COMPLETE, lease).bind(record).bind(ttl_ms as i64).bind(idle_ms)
 }
 
 fn reply(row: PgRow) -> sqlx::Result<Reply> {
@@ -143,12 +161,13 @@ impl Server for Postgres {
     }
 
     fn for_keeper(&self) -> Self {
-        // The app's options carry its `after_connect`, which may set the search path. One
-        // connection each for renewals, endings and the sweep.
-        let options = (self.0.options().clone())
+        // The app's options carry its `after_connect`, which may set the search path. There are
+        // enough connections that endings and the sweep leave one for renewals.
+        let options = (self.pool.options().clone())
             .min_connections(0)
-            .max_connections(3)
+            .max_connections(4)
             .acquire_timeout(ROUND_TRIP_LIMIT);
-        Self(options.connect_lazy_with((*self.0.connect_options()).clone()))
+        let pool = options.connect_lazy_with((*self.pool.connect_options()).clone());
+        Self { pool, follows: Some(self.pool.clone()) }
     }
 }

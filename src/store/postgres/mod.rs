@@ -4,7 +4,7 @@ mod commands;
 
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
-use sqlx::{PgPool, PgTransaction};
+use sqlx::{Connection, PgPool, PgTransaction};
 
 use self::commands::Postgres;
 use super::{
@@ -18,7 +18,7 @@ const SCHEMA_LOCK: i64 = 0x6964_656d_706f_7465;
 /// Keeps records in the table `idempotency_records`, through the app's own pool.
 ///
 /// With [`Tx`](crate::postgres::Tx), a handler's writes and its record commit together. Beside the
-/// pool, the store opens up to three connections to renew leases and delete expired rows.
+/// pool, the store opens up to four connections to renew leases and delete expired rows.
 ///
 /// ```no_run
 /// use actix_web_idempotency::{Idempotency, store::PostgresStore};
@@ -38,7 +38,7 @@ impl PostgresStore {
     /// Creates the table if it is missing. Many processes may do so at once.
     pub async fn new(pool: PgPool) -> Result<Self, Error> {
         create_table(&pool).await.map_err(Error::unavailable)?;
-        Ok(Self(Leases::new(Arc::new(Postgres(pool)), DEFAULT_LEASE)))
+        Ok(Self(Leases::new(Arc::new(Postgres { pool, follows: None }), DEFAULT_LEASE)))
     }
 
     /// Sets how long a dead process's keys stay busy. The default is 15 s.
@@ -49,7 +49,7 @@ impl PostgresStore {
     }
 
     pub(crate) fn pool(&self) -> &PgPool {
-        &self.0.server.0
+        &self.0.server.pool
     }
 
     /// Commits a handler's transaction, together with the record that ends its claim, if any.
@@ -57,6 +57,10 @@ impl PostgresStore {
         mut transaction: PgTransaction<'static>,
         record: Option<(&mut dyn Hold, &[u8], Duration)>,
     ) -> Result<(), Error> {
+        // A savepoint that fails or is cancelled makes sqlx roll back the whole transaction.
+        if !transaction.is_in_transaction() {
+            return Err(Error::unavailable("it was rolled back inside the handler"));
+        }
         let Some((hold, record, ttl)) = record else {
             // After a failed statement, COMMIT rolls back and reports no error.
             let probe = sqlx::query("SELECT").execute(&mut *transaction);

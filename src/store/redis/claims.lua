@@ -3,7 +3,8 @@
 -- A claim's key lives for its lease plus the trace's TTL, so the lease has ended when no more than
 -- that TTL is left. Times are milliseconds. An owner of zeros is nobody.
 local key, action, owner, lease, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local nobody, value = string.rep('\0', 16), redis.call('GET', key)
+local nobody, value = string.rep('\0', 16), redis.pcall('GET', key)
+if type(value) == 'table' then return action == 'remove' and redis.call('DEL', key) or value end
 local is_claim = value and value:sub(1, 1) == 'C'
 local holder = is_claim and value:sub(2, 17)
 
