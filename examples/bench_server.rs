@@ -32,8 +32,7 @@ fn routes(app: &mut web::ServiceConfig) {
 async fn main() -> Result<(), Box<dyn Error>> {
     let address = ("127.0.0.1", env::var("PORT")?.parse()?);
     let workers = env::var("WORKERS").map_or(Ok(1), |count| count.parse())?;
-    let builder = Idempotency::builder()
-        .scope(|caller| Some(caller.headers().get("x-user")?.to_str().ok()?.to_owned()));
+    let builder = Idempotency::builder().scope(|caller| caller.header("x-user"));
 
     let builder = match env::args().nth(1).as_deref() {
         Some("memory") => builder.store(MemoryStore::shared()),

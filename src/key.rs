@@ -34,10 +34,9 @@ pub(crate) enum InvalidKey {
 /// answers ahead of an inner one's guards.
 #[derive(Clone, Copy)]
 pub(crate) struct Space {
-    /// How many positions lie further out.
+    /// How many positions with the same `is_standard_header` lie further out.
     pub(crate) depth: u8,
     pub(crate) is_marker: bool,
-    /// An outer position on the standard header lets other keys pass uncounted.
     pub(crate) is_standard_header: bool,
 }
 

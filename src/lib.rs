@@ -1,4 +1,4 @@
-#![cfg_attr(feature = "server", doc = include_str!("../docs/tutorial.md"))]
+#![cfg_attr(feature = "server", doc = include_str!("tutorial.md"))]
 #![cfg_attr(not(feature = "server"), doc = "`Idempotency-Key` retries, without the server half.")]
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -47,6 +47,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/placement.md")]
     struct Placement;
+    #[doc = include_str!("../docs/settings.md")]
+    struct Settings;
     #[doc = include_str!("../docs/testing.md")]
     struct Testing;
     #[cfg(all(feature = "redis", feature = "testing"))]

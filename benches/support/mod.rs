@@ -27,7 +27,7 @@ impl<S: Service<Request, Response = ServiceResponse, Error = Error>> App for S {
 /// Records live for a second, so that a benchmark's millions of keys fit in memory.
 pub(crate) fn builder() -> Builder {
     Idempotency::builder()
-        .scope(|caller| Some(caller.headers().get("x-user")?.to_str().ok()?.to_owned()))
+        .scope(|caller| caller.header("x-user"))
         .ttl(1)
         .store(MemoryStore::isolated().max_size(usize::MAX))
 }

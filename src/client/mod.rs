@@ -143,7 +143,6 @@ impl IdempotentRetry {
             .header
             .as_ref()
             .is_none_or(|name| request.method().is_safe() || request.headers().contains_key(name));
-        let mut last = None;
         loop {
             *attempts += 1;
             let Some(copy) = request.try_clone() else {
@@ -153,9 +152,8 @@ impl IdempotentRetry {
                 let response = next.clone().run(copy, extensions).await?;
                 body::buffer_response(response, self.max_buffer_size).await
             };
-            let Ok(result) = timeout(time_left(), exchange).await else {
-                return last.unwrap_or(Err(Failure::Deadline));
-            };
+            // An earlier attempt's response would hide that this one may have run.
+            let result = timeout(time_left(), exchange).await.map_err(|_| Failure::Deadline)?;
 
             let attempt = Attempt::new(&result);
             let wanted = is_repeatable && !attempt.is_replay() && (self.rule)(&attempt);
@@ -163,7 +161,7 @@ impl IdempotentRetry {
             let result = result.map(|(response, _)| response).map_err(Failure::from);
             match wait {
                 Some(wait) if wanted && *attempts < self.max_attempts && wait < time_left() => {
-                    last = Some(result);
+                    drop(result);
                     sleep(wait).await;
                 }
                 _ => return result,

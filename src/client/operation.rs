@@ -65,7 +65,7 @@ impl RetryError {
         &self.operation
     }
 
-    /// The last error, or `None` if the deadline ended the only attempt.
+    /// The last error, or `None` if the deadline cut the last attempt short.
     pub fn last_error(&self) -> Option<&reqwest_middleware::Error> {
         match &self.failure {
             Failure::Attempt(error) => Some(error),

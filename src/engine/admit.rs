@@ -3,7 +3,7 @@
 use actix_web::dev::ServiceRequest;
 
 use super::{
-    Answer, Fallback, Outcome, Position, Settings,
+    Answer, Fallback, Outcome, Position,
     attempt::{Attempt, Evidence},
     claim::{self, Claimed},
     detach, replay,
@@ -37,16 +37,18 @@ impl Attempt {
             self.enter(request, None, None);
             return Ok(());
         };
-        let scope = settings.scope.find(request.request()).await?;
+        let scope = settings.scope.find(request.request()).await.inspect_err(|_| {
+            log::warn!("the `scope_from` extractor failed with a 5xx; for `ReqData`, use `scope`");
+        })?;
         let evidence = &*evidence.insert(gather(position, &key, &scope, request, outcome).await?);
 
         let id = &evidence.seal.id;
-        let claim = match claim(settings, evidence, request, outcome).await {
+        let claim = match claim(position, &scope, evidence, request, outcome).await {
             Ok(claim) => Some(claim),
             Err(Stop::Answer(answer)) => return Err(answer),
             Err(Stop::Busy) => fall_back(options.when_busy, Cause::InProgress, id)?,
             Err(Stop::StoreFailed(error)) => {
-                log::error!("the store cannot be asked for record {id}: {error}");
+                log::error!("cannot ask {} for record {id}: {error}", settings.store.describe());
                 fall_back(options.when_store_fails, Cause::StoreUnavailable, id)?
             }
         };
@@ -78,17 +80,20 @@ async fn gather(
 }
 
 async fn claim(
-    settings: &Settings,
+    position: &Position,
+    scope: &Scope,
     evidence: &Evidence,
     request: &mut ServiceRequest,
     outcome: &mut Outcome,
 ) -> Result<Claimed, Stop> {
-    let (id, options) = (evidence.seal.id, &settings.options);
-    let trace = Trace::new(evidence.upload.fingerprint());
-    let mut claim =
-        outcome.timed(|| settings.store.claim(id, trace.as_bytes(), options.ttl)).await?;
+    let (settings, options) = (&*position.settings, &position.settings.options);
+    let (id, ttl) = (evidence.seal.id, position.ttl(request.request()));
+    // Callers without a scope share their ids, and one must not get a 422 for another's body.
+    let trace = Trace::new(evidence.upload.fingerprint().filter(|_| !scope.name.is_empty()));
+    let mut claim = outcome.timed(|| settings.store.claim(id, trace.as_bytes(), ttl)).await?;
     if let Claim::Busy = claim {
-        claim = Box::pin(claim::wait_for_turn(settings, id, trace.as_bytes(), outcome)).await?;
+        claim =
+            Box::pin(claim::wait_for_turn(settings, id, trace.as_bytes(), ttl, outcome)).await?;
     }
     match claim {
         Claim::Won(hold) => Ok(Claimed::new(id, hold)),

@@ -41,7 +41,8 @@ impl Attempt {
             settings: Rc::clone(&self.position.settings),
             operation,
             work: WorkSlot::default(),
-            depth: self.position.depth(),
+            expects_marker: Cell::new(false),
+            passed: self.position.passed(),
             claim: Cell::new(claim),
             is_superseded: Cell::new(false),
         });

@@ -35,6 +35,7 @@ pub(super) async fn wait_for_turn(
     settings: &Settings,
     id: RecordId,
     trace: &[u8],
+    ttl: Duration,
     outcome: &mut Outcome,
 ) -> Result<Claim, Error> {
     let (started, options) = (Instant::now(), &settings.options);
@@ -55,7 +56,7 @@ pub(super) async fn wait_for_turn(
         if detach::has_client_gone() {
             return Ok(Claim::Busy);
         }
-        match outcome.timed(|| settings.store.claim(id, trace, options.ttl)).await? {
+        match outcome.timed(|| settings.store.claim(id, trace, ttl)).await? {
             Claim::Busy => {}
             claim => return Ok(claim),
         }

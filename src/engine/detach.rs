@@ -21,11 +21,13 @@ tokio::task_local! {
 pub struct Detachable<T: 'static> {
     future: Option<LocalBoxFuture<'static, T>>,
     outlives_client: bool,
+    /// Middleware may call the next service, refuse, and drop the future without polling it.
+    has_started: bool,
 }
 
 impl<T> Detachable<T> {
     pub(crate) fn new(future: LocalBoxFuture<'static, T>, outlives_client: bool) -> Self {
-        Self { future: Some(future), outlives_client }
+        Self { future: Some(future), outlives_client, has_started: false }
     }
 }
 
@@ -37,6 +39,7 @@ impl<T> Future for Detachable<T> {
         let Some(mut future) = self.future.take() else {
             return Poll::Pending;
         };
+        self.has_started = true;
         let poll = future.as_mut().poll(cx);
         if poll.is_pending() {
             self.future = Some(future);
@@ -47,7 +50,9 @@ impl<T> Future for Detachable<T> {
 
 impl<T> Drop for Detachable<T> {
     fn drop(&mut self) {
-        if let Some(future) = self.future.take().filter(|_| self.outlives_client) {
+        if let Some(future) =
+            self.future.take().filter(|_| self.outlives_client && self.has_started)
+        {
             spawn(future);
         }
     }

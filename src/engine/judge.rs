@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use actix_web::{HttpRequest, dev::ServiceResponse, http::StatusCode, web::Bytes};
 
-use super::{Disposition, Idempotent, OutcomeKind, Position, attempt::Evidence, capture::capture};
+use super::{
+    Disposition, OutcomeKind, Position, attempt::Evidence, capture::capture, visit::data_marker,
+};
 use crate::record::{Record, Reply};
 
 /// The outcome, with the sealed record and its TTL if there is one. Without one, an `Unknown`
@@ -34,12 +36,18 @@ pub(super) async fn judge(
     let came_late = settings.scope.came_late(scope, response.request()).await;
     if came_late {
         log::error!(
-            "record {id}: the caller was authenticated inside the idempotency middleware, so \
+            "record {id} on {:?}: the scope appeared only inside the idempotency middleware, so \
              retries get 410 instead of the response. Wrap authentication after `Idempotency` \
-             so that it runs first, or mark the route with `.wrap(Idempotent)` inside it"
+             so that it runs first. Or mark the route with `.wrap(Idempotent)` inside it, as a \
+             scope from a path parameter needs too",
+            route(response.request())
         );
     } else if scope.is_empty() {
-        log::warn!("record {id}: the request has no scope, so a retry will run again");
+        log::warn!(
+            "record {id} on {:?}: the request has no scope, so a retry will run again. If an \
+             extractor authenticates this route, name it in `scope_from`",
+            route(response.request())
+        );
         return OutcomeKind::Unprotected.into();
     }
 
@@ -81,9 +89,9 @@ pub(super) async fn judge(
     }
 }
 
-/// Seen only after routing.
-pub(super) fn data_marker(request: &HttpRequest) -> Option<Idempotent> {
-    request.app_data().copied()
+/// For logs. The path itself is the caller's text.
+pub(crate) fn route(request: &HttpRequest) -> String {
+    request.match_pattern().unwrap_or_default()
 }
 
 pub(super) fn is_success(status: StatusCode) -> bool {

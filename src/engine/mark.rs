@@ -47,6 +47,7 @@ impl Idempotent {
 }
 
 /// A TTL: whole seconds, or a [`Duration`]. More than a century counts as a century.
+#[diagnostic::on_unimplemented(note = "a TTL is seconds as a `u64`, or a `std::time::Duration`")]
 pub trait IntoTtl {
     /// The TTL as a duration.
     fn into_ttl(self) -> Duration;

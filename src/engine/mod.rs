@@ -32,6 +32,7 @@ use actix_web::{
 
 use self::attempt::Attempt;
 pub(crate) use self::{
+    judge::route,
     limit::within_limit,
     scope::ScopeSource,
     settings::{KeySource, Options, Settings, refusal, takes_part},

@@ -1,6 +1,9 @@
 //! What became of a keyed request, for logs and metrics.
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use actix_web::HttpResponse;
 use futures_util::FutureExt;
@@ -112,5 +115,11 @@ impl OutcomeKind {
             Self::Refused(code) => code,
             Self::Failed => "failed",
         }
+    }
+}
+
+impl fmt::Display for OutcomeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
     }
 }

@@ -36,7 +36,15 @@ impl<'a> Caller<'a> {
         self.request().headers()
     }
 
-    /// The whole request. Do not keep a clone of it: routing would panic.
+    /// A header's value, if it is there and is text.
+    pub fn header(&self, name: &str) -> Option<String> {
+        Some(self.headers().get(name)?.to_str().ok()?.to_owned())
+    }
+
+    /// The whole request, for its cookies or its path.
+    ///
+    /// actix panics if a clone of it is kept, or if its `cookie` is called while the result of
+    /// [`extensions`](Self::extensions) is alive. Read the extensions in a statement of their own.
     pub fn request(&self) -> &'a HttpRequest {
         self.has_read_request.set(true);
         self.request

@@ -113,7 +113,7 @@ impl KeySource {
             Self::Header(name) => Key::from_header(request.headers(), name),
             Self::Custom(find) => {
                 let start = Box::pin(upload::peek(request)).await?;
-                let key = find(request.request(), &start.bytes);
+                let key = find(request.request(), start.first_mebibyte());
                 key.map(Key::from_text).transpose()
             }
         };

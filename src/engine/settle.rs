@@ -1,13 +1,14 @@
 //! The way out: ends the handler's transaction and the claim.
 
-use actix_web::{Error, HttpRequest, dev::ServiceResponse, error::ErrorInternalServerError};
+use actix_web::{Error, dev::ServiceResponse, error::ErrorInternalServerError};
 
 use super::{
-    Outcome, OutcomeKind, Position,
+    Outcome, OutcomeKind, Position, Visit,
     attempt::Attempt,
     claim::Claimed,
     detach,
-    judge::{Verdict, data_marker, is_success, judge},
+    judge::{Verdict, is_success, judge, route},
+    visit::data_marker,
     work::Work,
 };
 use crate::store;
@@ -22,18 +23,20 @@ impl Attempt {
             (Ok(response), Some(operation), Some(evidence)) if claim.is_some() => {
                 judge(position, &operation.scope, evidence, response).await
             }
-            (Ok(response), ..) => {
-                if !visit.is_superseded.get() {
-                    check_for_ignored_marker(position, response.request());
-                }
-                OutcomeKind::Unprotected.into()
-            }
+            (Ok(_), ..) => OutcomeKind::Unprotected.into(),
             (Err(_), ..) if claim.is_none() => OutcomeKind::Unprotected.into(),
             (Err(error), ..) if error.as_response_error().status_code().is_server_error() => {
                 OutcomeKind::Unknown.into()
             }
             (Err(_), ..) => OutcomeKind::Released.into(),
         };
+
+        if let (OutcomeKind::Unprotected, Ok(response)) = (verdict.kind, &*result)
+            && position.may_have_key
+            && !visit.is_superseded.get()
+        {
+            check_marker(position, visit, response);
+        }
 
         if let Some(work) = visit.work.take().transpose() {
             Box::pin(end_work(work, result, &mut claim, &mut verdict, outcome)).await;
@@ -59,14 +62,21 @@ impl Attempt {
     }
 }
 
-fn check_for_ignored_marker(position: &Position, request: &HttpRequest) {
-    if !position.claims() && position.may_have_key && data_marker(request).is_some() {
-        log::error!(
-            "the route {:?} is not protected: `at_routes_only()` ignores `.app_data(Idempotent)`. \
-             Mark it with `.wrap(Idempotent)`",
-            request.match_pattern().unwrap_or_default()
-        );
-    }
+fn check_marker(position: &Position, visit: &Visit, response: &ServiceResponse) {
+    let request = response.request();
+    let fault = match (position.claims(), position.marker.or_else(|| data_marker(request))) {
+        (false, Some(_)) => "`at_routes_only()` ignores `.app_data(Idempotent)`",
+        // A refusal may have come before the marker was reached.
+        (_, None) if visit.expects_marker.get() && is_success(response.status()) => {
+            "it has `RequireKey` but no marker"
+        }
+        (_, None) => return log::debug!("the route {:?} has no marker", route(request)),
+        (true, Some(_)) => return,
+    };
+    log::error!(
+        "the route {:?} is not protected: {fault}. Mark it with `.wrap(Idempotent)`",
+        route(request)
+    );
 }
 
 /// Commits the handler's transaction under a success, with the record if there is one.

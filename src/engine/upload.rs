@@ -33,8 +33,15 @@ const DISCARD_TIME: Duration = Duration::from_secs(30);
 
 /// The start of a body: all of it up to 1 MiB, else a little more than that.
 pub(super) struct Start {
-    pub(super) bytes: Bytes,
+    bytes: Bytes,
     is_whole: bool,
+}
+
+impl Start {
+    /// The same bytes, however the body was chunked.
+    pub(super) fn first_mebibyte(&self) -> &[u8] {
+        self.bytes.get(..READ_AHEAD).unwrap_or(&self.bytes)
+    }
 }
 
 /// Reads ahead, and puts what it read back.

@@ -1,9 +1,9 @@
 //! What a position leaves in the request for those further in.
 
-use std::{cell::Cell, rc::Rc};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use actix_web::{
-    HttpMessage,
+    HttpMessage, HttpRequest,
     dev::{RequestHead, ServiceRequest},
 };
 
@@ -37,17 +37,33 @@ impl Position {
         if self.claims() { self.settings.options.key.find(request).await } else { Ok(None) }
     }
 
-    pub(super) fn depth(&self) -> u8 {
-        self.outer.as_ref().map_or(0, |outer| outer.depth.saturating_add(1))
+    /// The TTL, as far as it is known on the way in.
+    pub(super) fn ttl(&self, request: &HttpRequest) -> Duration {
+        let marker = self.marker.or_else(|| data_marker(request));
+        marker.and_then(|marker| marker.ttl).unwrap_or(self.settings.options.ttl)
+    }
+
+    /// The positions up to and including this one: those with a key of their own, and those on
+    /// the standard header. A request without that header passes the latter unseen, so they must
+    /// not count for the former.
+    pub(super) fn passed(&self) -> [u8; 2] {
+        let mut passed = self.outer.as_ref().map_or([0; 2], |outer| outer.passed);
+        let own = &mut passed[usize::from(self.settings.options.key.is_standard())];
+        *own = own.saturating_add(1);
+        passed
     }
 
     pub(super) fn space(&self) -> Space {
-        Space {
-            depth: self.depth(),
-            is_marker: self.marker.is_some(),
-            is_standard_header: self.settings.options.key.is_standard(),
-        }
+        let is_standard_header = self.settings.options.key.is_standard();
+        let passed = self.outer.as_ref().map_or([0; 2], |outer| outer.passed);
+        let depth = passed[usize::from(is_standard_header)];
+        Space { depth, is_marker: self.marker.is_some(), is_standard_header }
     }
+}
+
+/// Seen only after routing.
+pub(super) fn data_marker(request: &HttpRequest) -> Option<Idempotent> {
+    request.app_data().copied()
 }
 
 /// One request at one position. The request's extensions hold the innermost so far.
@@ -55,7 +71,9 @@ pub(crate) struct Visit {
     pub(crate) settings: Rc<Settings>,
     pub(crate) operation: Option<Operation>,
     pub(crate) work: WorkSlot,
-    pub(super) depth: u8,
+    /// Set by `RequireKey`, which makes sense only beside a marker.
+    pub(crate) expects_marker: Cell<bool>,
+    pub(super) passed: [u8; 2],
     pub(super) claim: Cell<Option<Claimed>>,
     pub(super) is_superseded: Cell<bool>,
 }

@@ -7,7 +7,7 @@ mod multipart;
 
 use std::borrow::Cow;
 
-use actix_web::{dev::RequestHead, http::header::CONTENT_TYPE, web::Bytes};
+use actix_web::{dev::RequestHead, http::header::CONTENT_TYPE};
 use sha2::{Digest, Sha256};
 
 use self::multipart::Form;
@@ -45,13 +45,13 @@ impl<'a> Head<'a> {
         Self { secret, head, content_type, media_type }
     }
 
-    pub(crate) fn with_whole(&self, body: &Bytes) -> Fingerprint {
+    pub(crate) fn with_whole(&self, body: &[u8]) -> Fingerprint {
         if *self.media_type == *b"application/json" || self.media_type.ends_with(b"+json") {
             if let Some(canonical) = json::canonical(body) {
                 return self.with(Rule::Json, &canonical);
             }
         } else if let Some(mut form) = self.form() {
-            form.update(body.clone());
+            form.update(body);
             if let Some(hasher) = form.finish() {
                 return finish(hasher);
             }
@@ -99,10 +99,10 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
-    pub(crate) fn update(&mut self, chunk: &Bytes) {
+    pub(crate) fn update(&mut self, chunk: &[u8]) {
         self.bytes.update(chunk);
         if let Some(form) = &mut self.form {
-            form.update(chunk.clone());
+            form.update(chunk);
         }
     }
 

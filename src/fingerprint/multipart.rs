@@ -10,7 +10,7 @@ use std::{
 
 use actix_web::{
     http::header::{ContentDisposition, DispositionParam, HeaderValue},
-    web::Bytes,
+    web::{Bytes, BytesMut},
 };
 use futures_util::{
     FutureExt,
@@ -22,45 +22,46 @@ use sha2::{Digest, Sha256};
 
 use crate::digest;
 
-/// The parser buffers a preamble or a part's headers without limit, so it must make progress in
-/// every window of this size. Windows are counted from the body's start, whatever the chunking.
+/// The parser gets the body in windows of this size, whatever the chunking. It rescans and buffers
+/// a preamble or a part's headers without limit, so it must make progress in each.
 const WINDOW: usize = 64 << 10;
 
 /// Drives multer, which pulls, with chunks that are pushed.
 pub(super) struct Form {
     parser: MaybeDone<LocalBoxFuture<'static, Option<Sha256>>>,
     input: mpsc::Sender<Bytes>,
-    has_progressed: Rc<Cell<bool>>,
-    window_left: usize,
+    window: BytesMut,
+    /// The parts and chunks that the parser has read.
+    progress: Rc<Cell<u64>>,
+    /// How much more a body may have and still be just the closing boundary.
+    room_if_empty: Option<usize>,
 }
 
 impl Form {
     pub(super) fn new(boundary: String, hasher: Sha256) -> Self {
-        let (input, chunks) = mpsc::channel();
-        let chunks = stream::poll_fn(move |_| match chunks.try_recv() {
-            Ok(chunk) => Poll::Ready(Some(Ok::<Bytes, Infallible>(chunk))),
+        let (input, windows) = mpsc::channel();
+        let windows = stream::poll_fn(move |_| match windows.try_recv() {
+            Ok(window) => Poll::Ready(Some(Ok::<Bytes, Infallible>(window))),
             Err(TryRecvError::Empty) => Poll::Pending,
             Err(TryRecvError::Disconnected) => Poll::Ready(None),
         });
-        let has_progressed = Rc::default();
-        let parser = parse(Multipart::new(chunks, boundary), hasher, Rc::clone(&has_progressed));
-        Self {
-            parser: maybe_done(parser.boxed_local()),
-            input,
-            has_progressed,
-            window_left: WINDOW,
-        }
+        let (progress, room_if_empty) =
+            (Rc::default(), Some("\r\n----\r\n".len() + boundary.len()));
+        let parser = parse(Multipart::new(windows, boundary), hasher, Rc::clone(&progress));
+        let (parser, window) = (maybe_done(parser.boxed_local()), BytesMut::new());
+        Self { parser, input, window, progress, room_if_empty }
     }
 
-    pub(super) fn update(&mut self, mut chunk: Bytes) {
+    pub(super) fn update(&mut self, mut chunk: &[u8]) {
+        self.room_if_empty = self.room_if_empty.and_then(|room| room.checked_sub(chunk.len()));
         while !chunk.is_empty() && matches!(self.parser, MaybeDone::Future(_)) {
-            let piece = chunk.split_to(chunk.len().min(self.window_left));
-            self.window_left -= piece.len();
-            let _ = self.input.send(piece);
-            let is_done = (&mut self.parser).now_or_never().is_some();
-            if self.window_left == 0 {
-                self.window_left = WINDOW;
-                if !is_done && !self.has_progressed.take() {
+            let piece;
+            (piece, chunk) = chunk.split_at(chunk.len().min(WINDOW - self.window.len()));
+            self.window.extend_from_slice(piece);
+            if self.window.len() == WINDOW {
+                let before = self.progress.get();
+                let _ = self.input.send(self.window.split().freeze());
+                if (&mut self.parser).now_or_never().is_none() && self.progress.get() == before {
                     self.parser = MaybeDone::Done(None);
                 }
             }
@@ -69,26 +70,29 @@ impl Form {
 
     /// `None` if the body is not a well-formed form.
     pub(super) fn finish(self) -> Option<Sha256> {
+        let _ = self.input.send(self.window.freeze());
         drop(self.input);
-        match self.parser {
+        let hasher = match self.parser {
             MaybeDone::Future(parser) => parser.now_or_never()?,
             MaybeDone::Done(hasher) => hasher,
             MaybeDone::Gone => None,
-        }
+        };
+        // multer can see a closing boundary in a preamble, where the app's parser reads on.
+        hasher.filter(|_| self.progress.get() > 0 || self.room_if_empty.is_some())
     }
 }
 
 async fn parse(
     mut form: Multipart<'static>,
     mut hasher: Sha256,
-    has_progressed: Rc<Cell<bool>>,
+    progress: Rc<Cell<u64>>,
 ) -> Option<Sha256> {
     while let Some(mut part) = form.next_field().await.ok()? {
         let mut part_hasher = hash_headers(&part)?;
-        has_progressed.set(true);
+        progress.update(|count| count + 1);
         while let Some(chunk) = part.chunk().await.ok()? {
             part_hasher.update(chunk);
-            has_progressed.set(true);
+            progress.update(|count| count + 1);
         }
         hasher.update(digest::finish(part_hasher));
     }

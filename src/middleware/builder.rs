@@ -56,6 +56,7 @@ impl Builder<NoScope> {
 impl<Scope> Builder<Scope> {
     /// Says whose key a request carries. Callers with different scopes never share a response.
     ///
+    /// Return an owned value, such as `user.name.clone()` or `format!("{}/{}", tenant_id, user_id)`.
     /// With `None` or an empty string the request proceeds and nothing is stored. The closure is
     /// called again after the handler, to notice authentication that ran too late.
     pub fn scope<T: ToString>(
@@ -149,16 +150,17 @@ impl<Scope> Builder<Scope> {
         self
     }
 
-    /// Takes the key from the request's head and body, such as a webhook's event id. The usual key
-    /// rules apply to the result, and `None` is a request without a key.
+    /// Takes the key from the request's head and body, such as a webhook's event id, instead of
+    /// the header. The usual key rules apply to the result, and `None` is a request without a key.
+    /// For one route, wrap that route in an `Idempotency` of its own.
     ///
-    /// Of a body above 1 MiB the closure gets only the start. Add [`RequireKey`](crate::RequireKey)
+    /// Of a body above 1 MiB the closure gets the first 1 MiB. Add [`RequireKey`](crate::RequireKey)
     /// so that a request whose key is not found is refused.
-    pub fn key_from<T: ToString>(
+    pub fn key_from<T: Into<String>>(
         mut self,
         find: impl Fn(&HttpRequest, &[u8]) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        let find = move |request: &_, body: &_| find(request, body).map(|key| key.to_string());
+        let find = move |request: &_, body: &_| find(request, body).map(Into::into);
         self.options.key = KeySource::Custom(Arc::new(find));
         self
     }
@@ -230,7 +232,7 @@ impl<Scope> Builder<Scope> {
             })?),
         };
         store.open().map_err(|source| BuildError::Store { store: store.describe(), source })?;
-        log::info!("idempotency records are kept in {}", store.describe());
+        log::info!("idempotency records are kept in {}, for {:?}", store.describe(), options.ttl);
         Ok(Idempotency(Settings { store, scope, options }))
     }
 }

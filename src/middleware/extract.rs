@@ -1,7 +1,4 @@
-use std::{
-    fmt,
-    future::{Ready, ready},
-};
+use std::fmt;
 
 use actix_web::{
     Error, FromRequest, HttpRequest,
@@ -9,10 +6,11 @@ use actix_web::{
     error::InternalError,
     http::{Method, Uri},
 };
+use futures_util::future::LocalBoxFuture;
 
 use crate::{
     digest,
-    engine::{KeySource, Visit, refusal},
+    engine::{KeySource, Settings, Visit, refusal},
     key::{IDEMPOTENCY_KEY, Key},
     problem::{Cause, Problem},
 };
@@ -61,36 +59,46 @@ impl IdempotencyKey {
         uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()
     }
 
-    fn find(request: &HttpRequest, visit: Option<&Visit>) -> Result<Self, Cause> {
-        let (key, scope, is_recovery) = match visit.and_then(|visit| visit.operation.as_ref()) {
+    async fn find(request: HttpRequest) -> Result<Self, Error> {
+        let visit = Visit::of(&request);
+        let settings = visit.as_ref().map(|visit| &*visit.settings);
+        let (key, mut scope, is_recovery) = match visit.as_ref().and_then(|v| v.operation.as_ref())
+        {
             Some(found) => (found.key.clone(), found.scope.clone(), found.is_recovery),
-            // No position has looked for a key, as in a test of the bare handler.
             None => {
-                let name = match visit.map(|visit| &visit.settings.options.key) {
-                    Some(KeySource::Custom(_)) => return Err(Cause::MissingKey),
-                    Some(KeySource::Header(name)) => name.clone(),
-                    None => IDEMPOTENCY_KEY,
-                };
-                let key = Key::from_header(request.headers(), &name).map_err(Cause::InvalidKey)?;
-                (key.ok_or(Cause::MissingKey)?, String::new(), false)
+                let key = from_header(&request, settings).map_err(|cause| {
+                    let problem = Problem::from(cause);
+                    let response = refusal(settings, &problem, &request);
+                    InternalError::from_response(problem, response)
+                })?;
+                (key, String::new(), false)
             }
         };
+        // Even on a route that is not protected, two callers must not derive the same key.
+        if let Some(settings) = settings.filter(|_| scope.is_empty()) {
+            scope = settings.scope.find(&request).await?.name;
+        }
         let (method, uri) = (request.method().clone(), request.uri().clone());
         Ok(Self { key, scope, method, uri, is_recovery })
     }
 }
 
+/// For a request in which no position has found a key, as in a test of the bare handler.
+fn from_header(request: &HttpRequest, settings: Option<&Settings>) -> Result<Key, Cause> {
+    let name = match settings.map(|settings| &settings.options.key) {
+        Some(KeySource::Custom(_)) => return Err(Cause::MissingKey),
+        Some(KeySource::Header(name)) => name.clone(),
+        None => IDEMPOTENCY_KEY,
+    };
+    Key::from_header(request.headers(), &name).map_err(Cause::InvalidKey)?.ok_or(Cause::MissingKey)
+}
+
 impl FromRequest for IdempotencyKey {
     type Error = Error;
-    type Future = Ready<Result<Self, Error>>;
+    type Future = LocalBoxFuture<'static, Result<Self, Error>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        let visit = Visit::of(request);
-        ready(Self::find(request, visit.as_deref()).map_err(|cause| {
-            let problem = Problem::from(cause);
-            let response = refusal(visit.as_ref().map(|v| &*v.settings), &problem, request);
-            InternalError::from_response(problem, response).into()
-        }))
+        Box::pin(Self::find(request.clone()))
     }
 }
 

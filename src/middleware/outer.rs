@@ -45,6 +45,7 @@ impl Idempotency {
     /// let handle = idempotency.clone();
     /// HttpServer::new(move || App::new().wrap(idempotency.clone()))
     ///     .shutdown_signal(async move {
+    ///         // This replaces actix's own signals: add SIGTERM if you get it.
     ///         let _ = actix_web::rt::signal::ctrl_c().await;
     ///         handle.drain().await;
     ///     })

@@ -29,6 +29,7 @@ transform!(impl for RequireKey, |_this, service| Role::RequireKey.around(service
 
 /// Whether the request may pass without a closer look.
 pub(super) fn is_met(head: &RequestHead, visit: Option<&Visit>) -> bool {
+    visit.inspect(|visit| visit.expects_marker.set(true));
     !takes_part(&head.method) || visit.is_some_and(|visit| visit.operation.is_some())
 }
 

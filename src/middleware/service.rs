@@ -1,6 +1,7 @@
 //! The one actix service behind all of the crate's middleware, and its future.
 
 use std::{
+    cell::Cell,
     future::{Ready, ready},
     pin::Pin,
     rc::Rc,
@@ -16,11 +17,24 @@ use actix_web::{
 use pin_project_lite::pin_project;
 
 use super::{outer::Outer, require_key};
-use crate::engine::{self, Idempotent, Position, Visit, detach::Detachable};
+use crate::engine::{self, Idempotent, KeySource, Position, Visit, detach::Detachable};
 
 pub struct Middleware<S> {
     service: Rc<S>,
     role: Role,
+    has_complained: Cell<bool>,
+}
+
+impl<S> Middleware<S> {
+    /// An `Idempotency` further out would have left a visit in a request with a key.
+    fn check_for_missing_wrap(&self, request: &ServiceRequest) {
+        if KeySource::STANDARD.may_find(request.head()) && !self.has_complained.replace(true) {
+            let route = engine::route(request.request());
+            log::error!(
+                "the route {route:?} is not protected: no `Idempotency` is wrapped around it"
+            );
+        }
+    }
 }
 
 pub(super) enum Role {
@@ -34,7 +48,11 @@ pub(super) type Started<S> = Ready<Result<Middleware<S>, ()>>;
 
 impl Role {
     pub(super) fn around<S>(self, service: S) -> Started<S> {
-        ready(Ok(Middleware { service: Rc::new(service), role: self }))
+        ready(Ok(Middleware {
+            service: Rc::new(service),
+            role: self,
+            has_complained: Cell::new(false),
+        }))
     }
 }
 
@@ -81,6 +99,9 @@ where
 
     fn call(&self, request: ServiceRequest) -> Self::Future {
         let visit = Visit::of(&request);
+        if visit.is_none() && !matches!(self.role, Role::Outer(_)) {
+            self.check_for_missing_wrap(&request);
+        }
         let position = match &self.role {
             Role::Outer(outer) => outer.position(request.head(), visit),
             Role::Marker(marker) => {

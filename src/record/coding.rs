@@ -47,15 +47,21 @@ pub(crate) async fn make_acceptable(
     Some(response.set_body(body.boxed()))
 }
 
-fn decode(coding: &str, body: &[u8]) -> Option<Bytes> {
-    let decoder: Box<dyn Read> = match coding {
-        "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(body)),
-        "deflate" => Box::new(flate2::read::ZlibDecoder::new(body)),
-        "br" => Box::new(brotli_decompressor::Decompressor::new(body, 8 << 10)),
-        "zstd" => Box::new(ruzstd::decoding::StreamingDecoder::new(body).ok()?),
-        _ => return None,
-    };
+fn decode(coding: &str, mut body: &[u8]) -> Option<Bytes> {
     let mut decoded = Vec::new();
-    let size = decoder.take(MAX_DECODED_SIZE + 1).read_to_end(&mut decoded).ok()?;
-    (size as u64 <= MAX_DECODED_SIZE).then(|| decoded.into())
+    // zstd's decoder stops after each frame.
+    while !body.is_empty() {
+        let decoder: Box<dyn Read> = match coding {
+            "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&mut body)),
+            "deflate" => Box::new(flate2::read::ZlibDecoder::new(&mut body)),
+            "br" => Box::new(brotli_decompressor::Decompressor::new(&mut body, 8 << 10)),
+            "zstd" => Box::new(ruzstd::decoding::StreamingDecoder::new(&mut body).ok()?),
+            _ => return None,
+        };
+        let room = MAX_DECODED_SIZE - decoded.len() as u64;
+        if decoder.take(room + 1).read_to_end(&mut decoded).ok()? as u64 > room {
+            return None;
+        }
+    }
+    Some(decoded.into())
 }

@@ -37,3 +37,10 @@ impl From<io::Error> for Error {
         Self::unavailable(source)
     }
 }
+
+/// Lets `?` work in a `main` that returns `io::Result`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}

@@ -135,7 +135,10 @@ impl Store for MemoryStore {
     }
 
     fn describe(&self) -> String {
-        "the memory store of this process".to_owned()
+        match Arc::ptr_eq(&self.0, &Self::shared().0) {
+            true => "the memory store of this process".to_owned(),
+            false => "an isolated memory store, which only its clones share".to_owned(),
+        }
     }
 }
 

@@ -225,8 +225,8 @@ async fn insert_order(
         sqlx::query("SELECT 1 / 0").execute(&mut *tx).await.unwrap_err();
     }
     if script.get("savepoint").is_some() {
-        // Started and dropped, as by a timeout.
-        futures_util::FutureExt::now_or_never(sqlx::Connection::begin(&mut *tx));
+        sqlx::Connection::begin(&mut *tx).await.map(drop).unwrap_err();
+        let _ = sqlx::query("SELECT").execute(&mut *tx).await;
     }
     if script.get("leak").is_some() {
         actix_web::rt::spawn(async move {

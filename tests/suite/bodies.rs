@@ -184,3 +184,21 @@ async fn http2_behaves_as_http1_does() {
         }
     }
 }
+
+#[actix_web::test]
+async fn every_frame_of_a_zstd_response_is_decoded() {
+    let shop = serve(|app| {
+        let frame = |text: &[u8]| {
+            ruzstd::encoding::compress_to_vec(text, ruzstd::encoding::CompressionLevel::Fastest)
+        };
+        let body = Bytes::from([frame(b"one "), frame(b"two")].concat());
+        let respond = move || {
+            std::future::ready(
+                HttpResponse::Ok().insert_header(("content-encoding", "zstd")).body(body.clone()),
+            )
+        };
+        app.route("/orders", web::to(respond));
+    });
+    shop.order("k").header("accept-encoding", "zstd").await.ran(200);
+    assert_eq!(shop.order("k").await.body, "one two");
+}

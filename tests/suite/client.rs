@@ -200,14 +200,10 @@ async fn it_stops_after_the_attempts_with_the_last_response() {
 #[actix_web::test]
 async fn it_stops_at_the_deadline() {
     let retry = || quick().deadline(Duration::from_millis(500));
-    for answers in [
-        &["429 retry-after: 60"][..],
-        &["429 retry-after: 99999999999999999999999"],
-        &["429", "200 hang"],
-    ] {
+    for answers in [&["429 retry-after: 60"][..], &["429 retry-after: 99999999999999999999999"]] {
         assert_eq!(Scripted::new(answers).post(retry()).await.unwrap().status(), 429);
     }
-    let error = Scripted::new(&["200 hang"]).post(retry()).await.unwrap_err();
+    let error = Scripted::new(&["429", "200 hang"]).post(retry()).await.unwrap_err();
     assert!(RetryError::of(&error).unwrap().last_error().is_none());
 }
 

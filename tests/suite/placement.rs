@@ -4,14 +4,14 @@ use std::{future::Ready, sync::atomic::Ordering::SeqCst};
 
 use actix_web::{
     App, Error, FromRequest, HttpRequest, HttpResponse,
-    dev::Payload,
+    dev::{Payload, Service},
     error::{ErrorServiceUnavailable, ErrorUnauthorized},
     guard,
     http::header::HeaderName,
     middleware::{NormalizePath, from_fn},
     post, web,
 };
-use actix_web_idempotency::{Builder, Idempotency, Idempotent, store::MemoryStore};
+use actix_web_idempotency::{Builder, Idempotency, Idempotent, RequireKey, store::MemoryStore};
 use log::Level;
 
 use crate::support::{
@@ -24,7 +24,7 @@ fn builder() -> Builder {
 }
 
 fn by_header() -> Builder {
-    builder().scope(|caller| Some(caller.headers().get("x-tenant")?.to_str().ok()?.to_owned()))
+    builder().scope(|caller| caller.header("x-tenant"))
 }
 
 #[post("/orders", wrap = "Idempotent")]
@@ -125,7 +125,7 @@ async fn a_scope_that_is_the_callers_word_is_bound_to_the_credentials() {
 async fn the_callers_word_never_opens_an_authenticated_record() {
     let either = builder().scope(|caller| {
         let user = caller.extensions().get::<shop::User>().map(|user| user.0.clone());
-        user.or_else(|| Some(caller.headers().get("x-tenant")?.to_str().ok()?.to_owned()))
+        user.or_else(|| caller.header("x-tenant"))
     });
     let shop = Server::shop(either, Spelling::Data);
     shop.order("k").await.ran(201);
@@ -214,6 +214,7 @@ async fn a_marker_alone_is_inert() {
     let shop = Server::of(|| App::new().service(with_attribute));
     shop.order("k").await.ran(201);
     shop.order("k").await.ran(201);
+    assert!(logs::has(Level::Error, &["/orders", "no `Idempotency` is wrapped"]));
 }
 
 #[actix_web::test]
@@ -236,4 +237,73 @@ async fn renaming_a_path_parameter_keeps_the_records() {
     };
     let first = with(r"/o/{id:\d{2}}/{rest}").order("k").to("/o/12/x").await.ran(201);
     with(r"/o/{order:\d{2}}/{x}").order("k").to("/o/12/x").await.replays(&first);
+}
+
+#[actix_web::test]
+async fn require_key_without_a_marker_is_logged() {
+    let builder = builder();
+    let shop = Server::of(move || {
+        App::new()
+            .wrap(builder.clone())
+            .service(web::resource("/forgot").wrap(RequireKey).to(handle))
+    });
+    shop.order("k").to("/forgot").await.ran(201);
+    assert!(logs::has(Level::Error, &["/forgot", "no marker"]));
+}
+
+#[actix_web::test]
+async fn a_request_that_outer_middleware_drops_unpolled_does_not_run() {
+    let builder = builder().scope(|_| Some("all"));
+    let shop = Server::of(move || {
+        let orders = web::resource("/orders").app_data(Idempotent).to(handle);
+        App::new().service(orders.wrap(builder.clone()).wrap_fn(|request, next| {
+            let is_allowed = request.headers().contains_key("x-allowed");
+            let response = next.call(request);
+            async move { if is_allowed { response.await } else { Err(ErrorUnauthorized("no")) } }
+        }))
+    });
+    assert_eq!(shop.order("k").await.status, 401);
+    crate::support::pause(100).await;
+    shop.order("k").header("x-allowed", "1").await.ran(201);
+    assert_eq!(shop.runs().await, 1);
+}
+
+#[actix_web::test]
+async fn the_standard_header_does_not_move_a_nested_key_of_its_own() {
+    let outer = builder().scope(|_| Some("all"));
+    let inner = outer.clone().key_from(|_, _| Some("event"));
+    let shop = Server::of(move || {
+        let orders = web::resource("/orders").app_data(Idempotent).to(handle);
+        App::new().wrap(outer.clone()).service(orders.wrap(inner.clone()))
+    });
+    let first = shop.unkeyed().await.ran(201);
+    shop.order("k").await.replays(&first);
+}
+
+#[actix_web::test]
+async fn callers_derive_their_own_keys_on_an_unprotected_route() {
+    let shop = Server::shop(builder().at_routes_only(), Spelling::Wrap);
+    let derived =
+        async |user| shop.order("k").to("/unmarked").user(user).await.json()["derived"][0].clone();
+    assert_ne!(derived("ann").await, derived("bob").await);
+}
+
+#[actix_web::test]
+async fn a_failure_before_the_caller_is_known_does_not_refuse_other_callers() {
+    let shop = Server::shop(builder(), Spelling::Data);
+    let anonymous = shop.order("k").without("authorization");
+    assert_eq!(anonymous.clone().doing("err=503").await.status, 503);
+    assert_eq!(anonymous.body("[]").await.status, 201);
+}
+
+#[actix_web::test]
+async fn a_trace_has_the_ttl_of_its_wrapped_marker() {
+    let builder = builder().ttl(std::time::Duration::from_millis(1));
+    let shop = Server::of(move || {
+        let orders = web::resource("/orders").wrap(Idempotent.ttl(3600)).to(handle);
+        App::new().wrap(builder.clone()).wrap(from_fn(authenticate)).service(orders)
+    });
+    shop.order("k").doing("disposition=Unknown").await.ran(201);
+    crate::support::pause(10).await;
+    shop.order("k").await.recovered(201);
 }

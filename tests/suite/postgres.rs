@@ -120,9 +120,10 @@ async fn tx_rolls_back_after_a_lost_lease() {
 async fn a_failed_commit_is_never_the_handlers_success() {
     let database = Database::new().await;
     for (shop, key) in &database.shops() {
-        // A deferred constraint, an ignored error, a cancelled savepoint, and a `Tx` given away.
-        for script in ["orphan", "swallow", "savepoint", "leak"] {
-            for call in [shop.order(&format!("{key}{script}")), shop.unkeyed()] {
+        // A deferred constraint, an ignored error, a failed savepoint, and a `Tx` given away.
+        for script in ["orphan", "swallow", "swallow savepoint", "leak"] {
+            for call in [shop.order(&format!("{key}{}", script.replace(' ', "-"))), shop.unkeyed()]
+            {
                 let failed = call.clone().to("/tx").doing(script).await.ran(500);
                 assert_eq!(failed.header("location"), None);
                 database.has_only(&call.to("/tx").await.ran(201)).await;

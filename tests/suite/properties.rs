@@ -240,3 +240,14 @@ fn json_that_is_too_deep_or_too_large_is_compared_as_bytes() {
     assert!(is_same(padded(1), padded(1 << 20)));
     assert!(!is_same(padded(1), padded((1 << 20) + 1)));
 }
+
+#[test]
+fn an_empty_form_matches_only_an_empty_form() {
+    assert!(is_same(form_request("a", &[]), form_request("other", &[])));
+    let after_a_false_end = |value: &str| {
+        let mut request = form_request("B", &[("name=\"a\"".to_owned(), value.into())]);
+        request.body.splice(..0, *b"x--B--\r\n");
+        request
+    };
+    assert!(!is_same(after_a_false_end("10"), after_a_false_end("99")));
+}

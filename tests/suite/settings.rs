@@ -236,3 +236,12 @@ async fn the_extractor_needs_a_key_and_the_names_are_exported() {
         ["idempotency-replayed", "idempotent-replayed"]
     );
 }
+
+#[actix_web::test]
+async fn key_from_sees_the_same_start_however_a_large_body_is_chunked() {
+    let shop =
+        Server::shop(builder().key_from(|_, body| Some(body.len().to_string())), Spelling::Data);
+    let call = shop.unkeyed().body(vec![0; 2 << 20]);
+    let first = call.clone().chunked(10_000).await.ran(201);
+    call.chunked(16_384).await.replays(&first);
+}

@@ -6,7 +6,7 @@ mod link;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
-use redis::{Client, InfoDict, IntoConnectionInfo, cluster::ClusterClient};
+use redis::{Client, ConnectionInfo, InfoDict, IntoConnectionInfo, cluster::ClusterClient};
 
 use self::{commands::Redis, link::Target};
 use super::{
@@ -38,7 +38,7 @@ impl RedisStore {
     ///
     /// Logs a warning if the server may evict keys.
     pub async fn connect(url: impl AsRef<str>) -> Result<Self, Error> {
-        let client = Client::open(url.as_ref()).map_err(Error::unavailable)?;
+        let client = Client::open(parse(url)?).map_err(Error::unavailable)?;
         let address = client.get_connection_info().addr().to_string();
         Self::checked(Target::Single(Arc::new(client)), address).await
     }
@@ -47,8 +47,7 @@ impl RedisStore {
     pub async fn connect_cluster(
         urls: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, Error> {
-        let nodes = urls.into_iter().map(|url| url.as_ref().into_connection_info());
-        let nodes: Vec<_> = nodes.collect::<Result<_, _>>().map_err(Error::unavailable)?;
+        let nodes: Vec<_> = urls.into_iter().map(parse).collect::<Result<_, _>>()?;
         let addresses: Vec<_> = nodes.iter().map(|node| node.addr().to_string()).collect();
         let client = ClusterClient::new(nodes).map_err(Error::unavailable)?;
         Self::checked(Target::Cluster(Arc::new(client)), addresses.join(", ")).await
@@ -89,12 +88,21 @@ impl RedisStore {
             }
         };
         let unusable = |cause| Error::unavailable(format!("Redis at {addresses}: {cause}"));
-        for node in server.link.call(inspect).await.map_err(|error| unusable(error.to_string()))? {
+        for node in server.link.call(inspect).await.map_err(|error| {
+            unusable(format!("{error}; check its address, its password, and whether it uses TLS"))
+        })? {
             check(&node, &addresses, is_cluster).map_err(unusable)?;
         }
         let leases = Leases::new(Arc::new(server), DEFAULT_LEASE);
         Ok(Self { leases, addresses })
     }
+}
+
+/// The error leaves the URL out, since it may hold a password.
+fn parse(url: impl AsRef<str>) -> Result<ConnectionInfo, Error> {
+    let form = "redis://[user:password@]host[:port][/db], or rediss:// for TLS";
+    let info = url.as_ref().into_connection_info();
+    info.map_err(|error| Error::unavailable(format!("{error}; expected {form}")))
 }
 
 fn check(node: &InfoDict, addresses: &str, is_cluster: bool) -> Result<(), String> {
