@@ -1,6 +1,6 @@
 //! Holds bodies in memory, up to a cap, and leaves larger ones as they were.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use reqwest::{Body, Request, Response, ResponseBuilderExt};
@@ -38,14 +38,17 @@ pub(super) async fn buffer_response(
 
 /// Returns a body with the same content, and its bytes if they fit.
 async fn buffer(body: Body, cap: usize) -> reqwest::Result<(Body, Option<Bytes>)> {
-    let (mut chunks, mut start) = (body.into_data_stream(), BytesMut::new());
-    while let Some(chunk) = chunks.next().await.transpose()? {
-        if start.len() + chunk.len() > cap {
-            let read = [start.freeze(), chunk].into_iter().filter(|bytes| !bytes.is_empty());
-            return Ok((Body::wrap_stream(stream::iter(read.map(Ok)).chain(chunks)), None));
+    let (mut rest, mut chunks, mut size) = (body.into_data_stream(), Vec::new(), 0);
+    while let Some(chunk) = rest.next().await.transpose()? {
+        size += chunk.len();
+        chunks.push(chunk);
+        if size > cap {
+            return Ok((Body::wrap_stream(stream::iter(chunks).map(Ok).chain(rest)), None));
         }
-        start.extend_from_slice(&chunk);
     }
-    let bytes = start.freeze();
+    let bytes = match &chunks[..] {
+        [only] => only.clone(),
+        _ => Bytes::from(chunks.concat()),
+    };
     Ok((bytes.clone().into(), Some(bytes)))
 }

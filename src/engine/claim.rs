@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Outcome, Settings, detach,
-    holders::{self, Holder},
+    holders::{Holder, Waiter},
     within_limit,
 };
 use crate::store::{Claim, Error, Hold, RecordId};
@@ -46,11 +46,10 @@ pub(super) async fn wait_for_turn(
         if left.is_zero() {
             return Ok(Claim::Busy);
         }
-        let paused = Instant::now();
-        if let Some(let_go) = holders::let_go(id) {
-            let _ = timeout(left, let_go).await;
-        } else if let Some(delay) = polls.next().filter(|delay| !delay.is_zero()) {
-            sleep(delay.min(left)).await;
+        let (paused, mut waiter) = (Instant::now(), Waiter::new(id));
+        let delay = if waiter.has_holder { None } else { polls.next() };
+        if delay != Some(Duration::ZERO) {
+            let _ = timeout(delay.unwrap_or(left).min(left), waiter.woken()).await;
         }
         outcome.wait_time += paused.elapsed();
         if detach::has_client_gone() {

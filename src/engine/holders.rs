@@ -27,25 +27,58 @@ pub(super) struct Holder(pub(super) RecordId);
 
 impl Holder {
     pub(super) fn new(id: RecordId) -> Self {
-        HELD[id.shard(SHARDS)].lock().entry(id).or_default().holders += 1;
+        update(id, |held| held.holders += 1);
         Self(id)
     }
 }
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut entry) = HELD[self.0.shard(SHARDS)].lock().entry(self.0) {
-            match entry.get_mut() {
-                Held { holders: 1, .. } => drop(entry.remove()),
-                Held { holders, bell } => (*holders, *bell) = (*holders - 1, None),
-            }
+        update(self.0, |held| (held.holders, held.bell) = (held.holders - 1, None));
+    }
+}
+
+/// Listens for the id's next holder in this process to let go.
+pub(super) struct Waiter {
+    id: RecordId,
+    /// Taken by `drop`.
+    bell: Option<watch::Receiver<()>>,
+    /// If not, the holder is in another process, or has not heard from the store yet.
+    pub(super) has_holder: bool,
+}
+
+impl Waiter {
+    pub(super) fn new(id: RecordId) -> Self {
+        update(id, |held| Self {
+            id,
+            bell: Some(held.bell.get_or_insert_default().subscribe()),
+            has_holder: held.holders > 0,
+        })
+    }
+
+    pub(super) async fn woken(&mut self) {
+        if let Some(bell) = &mut self.bell {
+            let _ = bell.changed().await;
         }
     }
 }
 
-/// Ends when a holder in this process lets go. `None` if there is none.
-pub(super) fn let_go(id: RecordId) -> Option<impl Future<Output = ()>> {
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        update(self.id, |_| self.bell = None);
+    }
+}
+
+/// An entry lasts while it has a holder or a waiter.
+fn update<T>(id: RecordId, change: impl FnOnce(&mut Held) -> T) -> T {
     let mut shard = HELD[id.shard(SHARDS)].lock();
-    let mut bell = shard.get_mut(&id)?.bell.get_or_insert_default().subscribe();
-    Some(async move { bell.changed().await.unwrap_or_default() })
+    let mut entry = match shard.entry(id) {
+        Entry::Occupied(entry) => entry,
+        vacant => vacant.insert_entry(Held::default()),
+    };
+    let result = change(entry.get_mut());
+    if entry.get().holders == 0 && entry.get().bell.as_ref().is_none_or(watch::Sender::is_closed) {
+        entry.remove();
+    }
+    result
 }

@@ -1,19 +1,20 @@
 //! The lease protocol in SQL. `schema.sql` describes the rows.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use sqlx::{
-    Connection, PgConnection, PgPool, Row,
-    postgres::{PgArguments, PgRow},
-    query::Query,
+    Connection, PgConnection, PgPool, pool::PoolConnection, postgres::PgArguments, query::Query,
 };
 use tokio::time::timeout;
 
 use crate::store::{
     Error, RecordId,
-    lease::{Ending, Lease, ROUND_TRIP_LIMIT, Reply, Server},
+    lease::{
+        Ending, Lease, ROUND_TRIP_LIMIT, Reply, Server,
+        batch::{Batch, Batches},
+    },
 };
 
 const SWEEP_BATCH: i64 = 1000;
@@ -70,40 +71,74 @@ type Statement<'a> = Query<'a, sqlx::Postgres, PgArguments>;
 pub(super) struct Postgres {
     pub(super) pool: PgPool,
     /// For the keeper: the app's pool, whose credentials may be rotated.
-    pub(super) follows: Option<PgPool>,
+    follows: Option<PgPool>,
+    claims: Batches<(Lease, Vec<u8>), Reply>,
 }
 
 impl Postgres {
+    pub(super) fn new(pool: PgPool) -> Self {
+        Self { pool, follows: None, claims: Batches::new() }
+    }
+
     pub(super) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
         Ok(self.execute(sqlx::query(REMOVE).bind(id.as_bytes())).await? > 0)
     }
 
     async fn execute(&self, statement: Statement<'static>) -> Result<u64, Error> {
-        let done = self.call(|connection| Box::pin(statement.execute(connection)));
-        Ok(done.await?.rows_affected())
-    }
-
-    /// Borrows a connection for one statement.
-    async fn call<T>(
-        &self,
-        run: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, sqlx::Result<T>>,
-    ) -> Result<T, Error> {
         if let Some(app) = &self.follows {
             self.pool.set_connect_options((*app.connect_options()).clone());
         }
-        let mut connection = self.pool.acquire().await.map_err(Error::unavailable)?;
-        let Ok(result) = timeout(ROUND_TRIP_LIMIT, run(&mut connection)).await else {
-            // Closing would not end a backend that waits for a lock, so it keeps its place in the
-            // pool, until it is more likely that the server is gone.
-            tokio::spawn(async move {
-                if timeout(GIVE_UP_CONNECTION, connection.ping()).await.is_err() {
-                    drop(connection.detach());
-                }
-            });
-            return Err(Error::TimedOut);
-        };
-        result.map_err(Error::unavailable)
+        let done = call(self.pool.acquire().await, |c| Box::pin(statement.execute(c)));
+        Ok(done.await?.rows_affected())
     }
+}
+
+/// Uses a connection for one statement.
+async fn call<T>(
+    connection: sqlx::Result<PoolConnection<sqlx::Postgres>>,
+    run: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, sqlx::Result<T>>,
+) -> Result<T, Error> {
+    let mut connection = connection.map_err(Error::unavailable)?;
+    let Ok(result) = timeout(ROUND_TRIP_LIMIT, run(&mut connection)).await else {
+        // Closing would not end a backend that waits for a lock, so it keeps its place in the
+        // pool, until it is more likely that the server is gone.
+        tokio::spawn(async move {
+            if timeout(GIVE_UP_CONNECTION, connection.ping()).await.is_err() {
+                drop(connection.detach());
+            }
+        });
+        return Err(Error::TimedOut);
+    };
+    result.map_err(Error::unavailable)
+}
+
+/// The batch stays open while it waits for a connection.
+async fn claim_all(pool: PgPool, batch: Batch<(Lease, Vec<u8>), Reply>) {
+    let connection = pool.acquire().await;
+    let (claims, callers) = batch.close();
+    let (leases, traces): (Vec<_>, Vec<_>) = claims.into_iter().unzip();
+    let statement =
+        sqlx::query_as::<_, ([u8; 16], bool, Option<Vec<u8>>)>(include_str!("claim.sql"))
+            .bind(column(&leases, |lease| *lease.id.as_bytes()))
+            .bind(column(&leases, |lease| lease.owner))
+            .bind(column(&leases, |lease| lease.length_ms as i64))
+            .bind(column(&leases, |lease| lease.ttl_ms as i64))
+            .bind(traces);
+    let rows = call(connection, |c| Box::pin(statement.fetch_all(c))).await;
+    callers.answer(rows.map(|rows| {
+        let mut replies = HashMap::with_capacity(rows.len());
+        for (owner, has_won, data) in rows {
+            let data = data.map(Bytes::from);
+            let reply =
+                if has_won { Reply::Won(data) } else { Reply::Recorded(data.unwrap_or_default()) };
+            replies.insert(owner, reply);
+        }
+        column(&leases, |lease| replies.remove(&lease.owner).unwrap_or(Reply::Busy))
+    }));
+}
+
+fn column<T>(leases: &[Lease], field: impl FnMut(&Lease) -> T) -> Vec<T> {
+    leases.iter().map(field).collect()
 }
 
 fn for_owner(sql: &'static str, lease: &Lease) -> Statement<'static> {
@@ -116,24 +151,10 @@ pub(super) fn completion(lease: &Lease, record: &[u8], ttl_ms: u64) -> Statement
     for_owner(COMPLETE, lease).bind(record).bind(ttl_ms as i64).bind(idle_ms)
 }
 
-fn reply(row: PgRow) -> sqlx::Result<Reply> {
-    let data = row.try_get::<Option<Vec<u8>>, _>(1)?.map(Into::into);
-    Ok(match row.try_get(0)? {
-        true => Reply::Won(data),
-        false => Reply::Recorded(data.unwrap_or_default()),
-    })
-}
-
 impl Server for Postgres {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<Reply, Error> {
-        let claim = for_owner(include_str!("claim.sql"), lease)
-            .bind(lease.length_ms as i64)
-            .bind(lease.ttl_ms as i64)
-            .bind(trace)
-            .try_map(reply);
-        // `fetch_optional` could return before the statement has committed.
-        let mut rows = self.call(|connection| Box::pin(claim.fetch_all(connection))).await?;
-        Ok(rows.pop().unwrap_or(Reply::Busy))
+        let send = |batch| claim_all(self.pool.clone(), batch);
+        self.claims.run((*lease, trace.to_vec()), false, send).await
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
@@ -149,8 +170,7 @@ impl Server for Postgres {
     }
 
     async fn renew(&self, leases: &[Lease]) -> Result<(), Error> {
-        let (ids, owners): (Vec<_>, Vec<_>) =
-            leases.iter().map(|lease| (*lease.id.as_bytes(), lease.owner)).unzip();
+        let (ids, owners) = (column(leases, |l| *l.id.as_bytes()), column(leases, |l| l.owner));
         let length_ms = leases.first().map_or(0, |lease| lease.length_ms as i64);
         let renewal = sqlx::query(RENEW).bind(ids).bind(owners).bind(length_ms);
         self.execute(renewal).await.map(drop)
@@ -168,6 +188,6 @@ impl Server for Postgres {
             .max_connections(4)
             .acquire_timeout(ROUND_TRIP_LIMIT);
         let pool = options.connect_lazy_with((*self.pool.connect_options()).clone());
-        Self { pool, follows: Some(self.pool.clone()) }
+        Self { follows: Some(self.pool.clone()), ..Self::new(pool) }
     }
 }

@@ -38,7 +38,7 @@ impl PostgresStore {
     /// Creates the table if it is missing. Many processes may do so at once.
     pub async fn new(pool: PgPool) -> Result<Self, Error> {
         create_table(&pool).await.map_err(Error::unavailable)?;
-        Ok(Self(Leases::new(Arc::new(Postgres { pool, follows: None }), DEFAULT_LEASE)))
+        Ok(Self(Leases::new(Arc::new(Postgres::new(pool)), DEFAULT_LEASE)))
     }
 
     /// Sets how long a dead process's keys stay busy. The default is 15 s.

@@ -9,14 +9,14 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use redis::{FromRedisValue, Pipeline, RedisResult, Script, Value, aio::ConnectionLike};
 
-use super::{
-    batch::{Batches, Command},
-    link::{Connection, Link, Target},
-};
+use super::link::{Connection, Link, Target, store_error};
 use crate::store::{
     Error, RecordId,
     id::to_hex,
-    lease::{Ending, Lease, Reply, Server},
+    lease::{
+        Ending, Lease, Reply, Server,
+        batch::{Batch, Batches},
+    },
 };
 
 static CLAIMS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("claims.lua")));
@@ -24,12 +24,14 @@ static COMPLETE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("c
 
 const NO_EARLIER_TRACE: &[u8; 13] = b"0000000000000";
 const CLAIM_HEADER: usize = 43;
+/// A larger record would hold up the others in its batch.
+const LARGE: usize = 16 << 10;
 
 pub(super) struct Redis {
     pub(super) link: Arc<Link>,
     pub(super) prefix: String,
-    claims: Batches<Set>,
-    completions: Batches<Complete>,
+    claims: Batches<Set, Value>,
+    completions: Batches<Complete, Value>,
 }
 
 /// Settles a first request and a replay, at a fraction of a script's cost.
@@ -46,11 +48,15 @@ struct Complete {
     ttl_ms: u64,
 }
 
-impl Command for Set {
-    fn is_large(&self) -> bool {
-        false
-    }
+trait Command: Send + Sync + Sized + 'static {
+    /// Returns a reply for each command.
+    fn send(
+        all: &[Self],
+        redis: Connection,
+    ) -> impl Future<Output = RedisResult<Vec<Value>>> + Send;
+}
 
+impl Command for Set {
     async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
         let mut pipeline = Pipeline::with_capacity(all.len());
         for Self { key, claim, lifetime_ms } in all {
@@ -63,10 +69,6 @@ impl Command for Set {
 }
 
 impl Command for Complete {
-    fn is_large(&self) -> bool {
-        self.record.len() > 16 << 10
-    }
-
     async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
         let mut script = COMPLETE.prepare_invoke();
         for Self { key, owner, record, ttl_ms } in all {
@@ -83,7 +85,7 @@ impl Command for Complete {
 impl Redis {
     pub(super) fn new(target: Target, prefix: String) -> Self {
         let link = Arc::new(Link::new(target));
-        Self { claims: Batches::new(&link), completions: Batches::new(&link), link, prefix }
+        Self { claims: Batches::new(), completions: Batches::new(), link, prefix }
     }
 
     fn key(&self, id: RecordId) -> Vec<u8> {
@@ -95,6 +97,18 @@ impl Redis {
         script.arg("remove");
         let run = |mut redis| async move { script.invoke_async(&mut redis).await };
         self.link.call(run).await
+    }
+
+    async fn run<C: Command>(
+        &self,
+        batches: &Batches<C, Value>,
+        command: C,
+        is_large: bool,
+    ) -> Result<Value, Error> {
+        // A batch's keys would have to share a cluster slot.
+        let is_alone = is_large || matches!(self.link.target, Target::Cluster(_));
+        let reply = batches.run(command, is_alone, |batch| send(Arc::clone(&self.link), batch));
+        reply.await?.extract_error().map_err(store_error)
     }
 
     async fn act<T: FromRedisValue>(
@@ -110,6 +124,23 @@ impl Redis {
     }
 }
 
+async fn send<C: Command>(link: Arc<Link>, batch: Batch<C, Value>) {
+    let (commands, callers) = batch.close();
+    let send = |redis| async {
+        let replies = C::send(&commands, redis).await?;
+        // An error about the server rather than one key, such as READONLY, fails the connection.
+        match replies.first() {
+            Some(Value::ServerError(error)) if error.code() != "WRONGTYPE" => {
+                Err(error.clone().into())
+            }
+            _ => Ok(replies),
+        }
+    };
+    if !commands.is_empty() {
+        callers.answer(link.call(send).await);
+    }
+}
+
 impl Server for Redis {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<Reply, Error> {
         let mut claim = Vec::with_capacity(CLAIM_HEADER + trace.len());
@@ -120,7 +151,7 @@ impl Server for Redis {
         claim.extend_from_slice(trace);
         let set =
             Set { key: self.key(lease.id), claim, lifetime_ms: lease.length_ms + lease.ttl_ms };
-        let value = Bytes::from(match self.claims.run(set).await? {
+        let value = Bytes::from(match self.run(&self.claims, set, false).await? {
             Value::Nil => return Ok(Reply::Won(None)),
             Value::BulkString(value) if !value.starts_with(b"C") => value,
             _ => Box::pin(self.act("take", lease, trace)).await?,
@@ -138,7 +169,7 @@ impl Server for Redis {
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
         let (key, owner) = (self.key(lease.id), lease.owner);
         let complete = Complete { key, owner, record: record.clone(), ttl_ms };
-        Ok(self.completions.run(complete).await? == Value::Int(1))
+        Ok(self.run(&self.completions, complete, record.len() > LARGE).await? == Value::Int(1))
     }
 
     async fn end(&self, lease: &Lease, ending: Ending) -> Result<bool, Error> {

@@ -1,6 +1,5 @@
 //! The Redis and Valkey store.
 
-mod batch;
 mod commands;
 mod link;
 
