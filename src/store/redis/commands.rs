@@ -5,9 +5,12 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use futures_util::future::join_all;
-use redis::{FromRedisValue, Pipeline, RedisResult, Script, Value, aio::ConnectionLike};
+use redis::{
+    Cmd, FromRedisValue, Pipeline, RedisResult, RedisWrite, Script, ToRedisArgs, Value,
+    aio::ConnectionLike,
+};
 
 use super::link::{Connection, Link, Target, store_error};
 use crate::store::{
@@ -29,21 +32,19 @@ const LARGE: usize = 16 << 10;
 
 pub(super) struct Redis {
     pub(super) link: Arc<Link>,
-    pub(super) prefix: String,
+    pub(super) prefix: Arc<str>,
     claims: Batches<Set, Value>,
     completions: Batches<Complete, Value>,
 }
 
 /// Settles a first request and a replay, at a fraction of a script's cost.
 struct Set {
-    key: Vec<u8>,
-    claim: Vec<u8>,
-    lifetime_ms: u64,
+    lease: Lease,
+    trace: Vec<u8>,
 }
 
 struct Complete {
-    key: Vec<u8>,
-    owner: [u8; 16],
+    lease: Lease,
     record: Bytes,
     ttl_ms: u64,
 }
@@ -52,16 +53,21 @@ trait Command: Send + Sync + Sized + 'static {
     /// Returns a reply for each command.
     fn send(
         all: &[Self],
+        prefix: &str,
         redis: Connection,
     ) -> impl Future<Output = RedisResult<Vec<Value>>> + Send;
 }
 
 impl Command for Set {
-    async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
+    async fn send(all: &[Self], prefix: &str, mut redis: Connection) -> RedisResult<Vec<Value>> {
         let mut pipeline = Pipeline::with_capacity(all.len());
-        for Self { key, claim, lifetime_ms } in all {
-            let mut set = redis::Cmd::with_capacity(7, key.len() + claim.len() + 32);
-            set.arg(("SET", key, claim, "NX", "GET", "PX", lifetime_ms));
+        for Self { lease, trace } in all {
+            let mut set = Cmd::with_capacity(7, prefix.len() + 160);
+            set.arg("SET").arg(Key(prefix, lease.id));
+            let mut ttl = [0; 13];
+            write!(&mut ttl[..], "{:013}", lease.ttl_ms)?;
+            set.arg(Joined([b"C", &lease.owner, &ttl, NO_EARLIER_TRACE, trace]));
+            set.arg(("NX", "GET", "PX", lease.length_ms + lease.ttl_ms));
             pipeline.add_command(set);
         }
         redis.req_packed_commands(&pipeline, 0, all.len()).await
@@ -69,31 +75,53 @@ impl Command for Set {
 }
 
 impl Command for Complete {
-    async fn send(all: &[Self], mut redis: Connection) -> RedisResult<Vec<Value>> {
-        let mut script = COMPLETE.prepare_invoke();
-        for Self { key, owner, record, ttl_ms } in all {
-            script.key(key).arg((
-                [b"C", &owner[..]].concat(),
-                [b"R", &record[..]].concat(),
-                ttl_ms,
-            ));
+    async fn send(all: &[Self], prefix: &str, mut redis: Connection) -> RedisResult<Vec<Value>> {
+        // Not through `Script`, which allocates for each argument.
+        let size: usize = all.iter().map(|one| prefix.len() + 100 + one.record.len()).sum();
+        let mut call = Cmd::with_capacity(3 + 4 * all.len(), 64 + size);
+        call.arg(("EVALSHA", COMPLETE.get_hash(), all.len()));
+        for Self { lease, .. } in all {
+            call.arg(Key(prefix, lease.id));
         }
-        script.invoke_async(&mut redis).await
+        for Self { lease, record, ttl_ms } in all {
+            call.arg((Joined([b"C", &lease.owner]), Joined([b"R", record]), ttl_ms));
+        }
+        match call.query_async(&mut redis).await {
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                COMPLETE.load_async(&mut redis).await?
+            }
+            replies => return replies,
+        };
+        call.query_async(&mut redis).await
+    }
+}
+
+/// One argument, written from its parts.
+struct Joined<'a, const N: usize>([&'a [u8]; N]);
+
+impl<const N: usize> ToRedisArgs for Joined<'_, N> {
+    fn write_redis_args<W: ?Sized + RedisWrite>(&self, out: &mut W) {
+        let mut argument = out.bufmut_for_next_arg(self.0.iter().map(|part| part.len()).sum());
+        self.0.iter().for_each(|part| argument.put_slice(part));
+    }
+}
+
+struct Key<'a>(&'a str, RecordId);
+
+impl ToRedisArgs for Key<'_> {
+    fn write_redis_args<W: ?Sized + RedisWrite>(&self, out: &mut W) {
+        Joined([self.0.as_bytes(), &to_hex(self.1.as_bytes())]).write_redis_args(out);
     }
 }
 
 impl Redis {
-    pub(super) fn new(target: Target, prefix: String) -> Self {
+    pub(super) fn new(target: Target, prefix: Arc<str>) -> Self {
         let link = Arc::new(Link::new(target));
         Self { claims: Batches::new(), completions: Batches::new(), link, prefix }
     }
 
-    fn key(&self, id: RecordId) -> Vec<u8> {
-        [self.prefix.as_bytes(), &to_hex(id.as_bytes())].concat()
-    }
-
     pub(super) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
-        let mut script = CLAIMS.key(self.key(id));
+        let mut script = CLAIMS.key(Key(&self.prefix, id));
         script.arg("remove");
         let run = |mut redis| async move { script.invoke_async(&mut redis).await };
         self.link.call(run).await
@@ -107,7 +135,9 @@ impl Redis {
     ) -> Result<Value, Error> {
         // A batch's keys would have to share a cluster slot.
         let is_alone = is_large || matches!(self.link.target, Target::Cluster(_));
-        let reply = batches.run(command, is_alone, |batch| send(Arc::clone(&self.link), batch));
+        let reply = batches.run(command, is_alone, |batch| {
+            send(Arc::clone(&self.link), Arc::clone(&self.prefix), batch)
+        });
         reply.await?.extract_error().map_err(store_error)
     }
 
@@ -117,17 +147,17 @@ impl Redis {
         lease: &Lease,
         trace: &[u8],
     ) -> Result<T, Error> {
-        let mut script = CLAIMS.key(self.key(lease.id));
+        let mut script = CLAIMS.key(Key(&self.prefix, lease.id));
         script.arg((action, &lease.owner[..], lease.length_ms, lease.ttl_ms, trace));
         let run = |mut redis| async move { script.invoke_async(&mut redis).await };
         self.link.call(run).await
     }
 }
 
-async fn send<C: Command>(link: Arc<Link>, batch: Batch<C, Value>) {
+async fn send<C: Command>(link: Arc<Link>, prefix: Arc<str>, batch: Batch<C, Value>) {
     let (commands, callers) = batch.close();
     let send = |redis| async {
-        let replies = C::send(&commands, redis).await?;
+        let replies = C::send(&commands, &prefix, redis).await?;
         // An error about the server rather than one key, such as READONLY, fails the connection.
         match replies.first() {
             Some(Value::ServerError(error)) if error.code() != "WRONGTYPE" => {
@@ -143,14 +173,7 @@ async fn send<C: Command>(link: Arc<Link>, batch: Batch<C, Value>) {
 
 impl Server for Redis {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<Reply, Error> {
-        let mut claim = Vec::with_capacity(CLAIM_HEADER + trace.len());
-        claim.push(b'C');
-        claim.extend_from_slice(&lease.owner);
-        write!(claim, "{:013}", lease.ttl_ms)?;
-        claim.extend_from_slice(NO_EARLIER_TRACE);
-        claim.extend_from_slice(trace);
-        let set =
-            Set { key: self.key(lease.id), claim, lifetime_ms: lease.length_ms + lease.ttl_ms };
+        let set = Set { lease: *lease, trace: trace.to_vec() };
         let value = Bytes::from(match self.run(&self.claims, set, false).await? {
             Value::Nil => return Ok(Reply::Won(None)),
             Value::BulkString(value) if !value.starts_with(b"C") => value,
@@ -167,8 +190,7 @@ impl Server for Redis {
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl_ms: u64) -> Result<bool, Error> {
-        let (key, owner) = (self.key(lease.id), lease.owner);
-        let complete = Complete { key, owner, record: record.clone(), ttl_ms };
+        let complete = Complete { lease: *lease, record: record.clone(), ttl_ms };
         Ok(self.run(&self.completions, complete, record.len() > LARGE).await? == Value::Int(1))
     }
 

@@ -56,7 +56,7 @@ impl RedisStore {
     ///
     /// Apps that share a server each need their own.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
-        let server = Redis::new(self.leases.server.link.target.clone(), prefix.into());
+        let server = Redis::new(self.leases.server.link.target.clone(), prefix.into().into());
         self.leases = Leases::new(Arc::new(server), self.leases.length);
         self
     }
@@ -71,7 +71,7 @@ impl RedisStore {
 
     async fn checked(target: Target, addresses: String) -> Result<Self, Error> {
         let is_cluster = matches!(target, Target::Cluster(_));
-        let server = Redis::new(target, "idempotency:".to_owned());
+        let server = Redis::new(target, "idempotency:".into());
         let inspect = |mut redis| async move {
             let info = redis::cmd("INFO");
             let nodes = if is_cluster {
