@@ -92,8 +92,11 @@ async fn scale(dir: &Path) {
     let send =
         async |path, key: usize| call(&app, keyed(path, &key.to_string()).to_request()).await;
     let measure = async |name: &str, stored: usize| {
+        // Replays of ten thousand records soon come from the processor's caches. These do not.
+        let once = async |n| send("/orders", n * (stored / 10_000)).await;
+        print_load(&format!("{name}, one replay each"), 10_000, 32, once).await;
         let replay = async |_| send("/orders", rand::random_range(0..stored)).await;
-        print_load(&format!("{name}, replay"), 200_000, 32, replay).await;
+        print_load(&format!("{name}, random replays"), 200_000, 32, replay).await;
         let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
         print_load(&format!("{name}, first"), 20_000, 32, first).await;
     };
@@ -107,6 +110,7 @@ async fn scale(dir: &Path) {
         turn.lock().unwrap();
         measure(&format!("{stored} records"), stored).await;
         if stored == 1_000_000 {
+            assert_eq!(fs::read_dir(dir.join("locks")).unwrap().count(), 0, "lockfiles are left");
             println!("disk per record: {} bytes", disk_use(dir) / (stored as u64 + 40_000));
             print_load("filling, to expire", 100_000, 32, async |n| send("/brief", n).await).await;
             turn.unlock().unwrap();

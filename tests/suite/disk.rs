@@ -250,12 +250,10 @@ async fn the_sweep_takes_what_has_expired_and_nothing_else() {
     held.await.unwrap().unwrap().ran(201);
 }
 
-/// `KEYS=1000000` runs it at length.
 #[actix_web::test]
 async fn many_keys_leave_no_lock_behind_and_the_sweep_spares_renewed_ones() {
     let backend = Backend::file().await;
-    let (count, store) =
-        (std::env::var("KEYS").map_or(3000, |n| n.parse().unwrap()), &backend.store);
+    let (count, store) = (3000_u32, &backend.store);
     let id =
         |index: u32| RecordId::from(<[u8; 32]>::from(sha2::Sha256::digest(index.to_be_bytes())));
     let record = async |index, ttl| {
