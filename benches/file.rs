@@ -92,11 +92,8 @@ async fn scale(dir: &Path) {
     let send =
         async |path, key: usize| call(&app, keyed(path, &key.to_string()).to_request()).await;
     let measure = async |name: &str, stored: usize| {
-        // Replays of ten thousand records soon come from the processor's caches. These do not.
-        let once = async |n| send("/orders", n * (stored / 10_000)).await;
-        print_load(&format!("{name}, one replay each"), 10_000, 32, once).await;
         let replay = async |_| send("/orders", rand::random_range(0..stored)).await;
-        print_load(&format!("{name}, random replays"), 200_000, 32, replay).await;
+        print_load(&format!("{name}, replay"), 200_000, 32, replay).await;
         let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
         print_load(&format!("{name}, first"), 20_000, 32, first).await;
     };
