@@ -5,7 +5,10 @@ use std::{
     net::{SocketAddr, TcpListener},
     path::{Path, PathBuf},
     process::{Child, Command},
-    sync::Mutex,
+    sync::{
+        LazyLock, Mutex,
+        atomic::{AtomicU16, Ordering::SeqCst},
+    },
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -111,7 +114,9 @@ impl Drop for Service {
 /// Below the ephemeral range, so that no client takes the port while its server restarts. A
 /// cluster node also needs the port 10,000 above.
 fn free_address() -> SocketAddr {
-    let candidate = || SocketAddr::from(([127, 0, 0, 1], rand::random_range(12_000..22_000)));
+    // Counted, so that two tests never pick one port before either has bound it.
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| rand::random_range(12_000..21_000).into());
+    let candidate = || SocketAddr::from(([127, 0, 0, 1], NEXT.fetch_add(1, SeqCst)));
     let is_free = |address: &SocketAddr| {
         [0, 10_000].iter().all(|up| TcpListener::bind((address.ip(), address.port() + up)).is_ok())
     };
