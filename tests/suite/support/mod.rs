@@ -1,4 +1,5 @@
-#![allow(dead_code)]
+// Which helpers are used depends on the features.
+#![allow(dead_code, unused_imports)]
 
 mod api;
 mod backend;
