@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use actix_web::{HttpRequest, dev::ServiceResponse, http::StatusCode, web::Bytes};
 
-use super::{
-    Disposition, OutcomeKind, Position, attempt::Evidence, capture::capture, visit::data_marker,
-};
+use super::{Disposition, OutcomeKind, Position, attempt::Evidence, capture::capture};
 use crate::record::{Record, Reply};
 
 /// The outcome, with the sealed record and its TTL if there is one. Without one, an `Unknown`
@@ -30,7 +28,7 @@ pub(super) async fn judge(
 ) -> Verdict {
     let (settings, options, id) =
         (&position.settings, &position.settings.options, &evidence.seal.id);
-    let Some(marker) = position.marker.or_else(|| data_marker(response.request())) else {
+    let Some(marker) = position.marker_for(response.request()) else {
         return OutcomeKind::Unprotected.into();
     };
     let came_late = settings.scope.came_late(scope, response.request()).await;

@@ -8,7 +8,6 @@ use super::{
     claim::Claimed,
     detach,
     judge::{Verdict, is_success, judge, route},
-    visit::data_marker,
     work::Work,
 };
 use crate::store;
@@ -64,7 +63,7 @@ impl Attempt {
 
 fn check_marker(position: &Position, visit: &Visit, response: &ServiceResponse) {
     let request = response.request();
-    let fault = match (position.claims(), position.marker.or_else(|| data_marker(request))) {
+    let fault = match (position.claims(), position.marker_for(request)) {
         (false, Some(_)) => "`at_routes_only()` ignores `.app_data(Idempotent)`",
         // A refusal may have come before the marker was reached.
         (_, None) if visit.expects_marker.get() && is_success(response.status()) => {

@@ -37,10 +37,14 @@ impl Position {
         if self.claims() { self.settings.options.key.find(request).await } else { Ok(None) }
     }
 
+    /// The marker in either spelling. `.app_data` is seen only after routing.
+    pub(super) fn marker_for(&self, request: &HttpRequest) -> Option<Idempotent> {
+        self.marker.or_else(|| request.app_data().copied())
+    }
+
     /// The TTL, as far as it is known on the way in.
     pub(super) fn ttl(&self, request: &HttpRequest) -> Duration {
-        let marker = self.marker.or_else(|| data_marker(request));
-        marker.and_then(|marker| marker.ttl).unwrap_or(self.settings.options.ttl)
+        self.marker_for(request).and_then(|marker| marker.ttl).unwrap_or(self.settings.options.ttl)
     }
 
     /// The positions up to and including this one: those with a key of their own, and those on
@@ -59,11 +63,6 @@ impl Position {
         let depth = passed[usize::from(is_standard_header)];
         Space { depth, is_marker: self.marker.is_some(), is_standard_header }
     }
-}
-
-/// Seen only after routing.
-pub(super) fn data_marker(request: &HttpRequest) -> Option<Idempotent> {
-    request.app_data().copied()
 }
 
 /// One request at one position. The request's extensions hold the innermost so far.
