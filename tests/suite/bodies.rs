@@ -11,7 +11,6 @@ use actix_web_idempotency::{Idempotent, store::MemoryStore};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sha2::{Digest, Sha256};
-use tokio::io::AsyncReadExt;
 
 use crate::support::{
     Backend, Reply, Server, Spelling, pause,
@@ -60,14 +59,12 @@ async fn an_upload_of_200_mib_passes_in_64_mib() {
 async fn a_stalled_upload_is_broken_off_and_leaves_the_key_usable() {
     let backend = Backend::file().await;
     let shop = backend.shop();
-    let stall = async |key, sent, status: &[u8]| {
+    let stall = async |key, sent, status: u16| {
         let call = shop.order(key).body(vec![0; 4 << 20]);
-        let (mut socket, mut status_line) = (call.write(sent).await.unwrap(), [0; 12]);
-        socket.read_exact(&mut status_line).await.unwrap();
-        assert!(status_line.ends_with(status), "{}", String::from_utf8_lossy(&status_line));
+        assert_eq!(call.status_line(sent).await, format!("HTTP/1.1 {status}"));
         call.await.ran(201);
     };
-    tokio::join!(stall("early", 100, b"408"), stall("late", 2 << 20, b"400"));
+    tokio::join!(stall("early", 100, 408), stall("late", 2 << 20, 400));
 }
 
 #[actix_web::test]
@@ -82,10 +79,10 @@ async fn the_apps_size_limits_stay_the_only_ones() {
         assert_eq!(first.body, size.to_string());
         call.chunked(70_000).await.replays(&first);
     }
-    let mut socket = shop.order("k").body(vec![0; 3 << 20]).write(1100 << 10).await.unwrap();
-    let mut status_line = [0; 12];
-    socket.read_exact(&mut status_line).await.unwrap();
-    assert_eq!(&status_line, b"HTTP/1.1 413");
+    assert_eq!(
+        shop.order("k").body(vec![0; 3 << 20]).status_line(1100 << 10).await,
+        "HTTP/1.1 413"
+    );
 }
 
 #[actix_web::test]

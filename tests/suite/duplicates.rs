@@ -46,10 +46,10 @@ async fn a_wait_that_runs_out_is_refused_or_executed(setup: Setup) {
     assert!(
         refusal.refused(409, "request_in_progress").header("access-control-allow-origin").is_some()
     );
-    let mut upload = shop.order("k").body(vec![0; 5 << 20]).write(usize::MAX).await.unwrap();
-    let mut status_line = [0; 12];
-    upload.read_exact(&mut status_line).await.unwrap();
-    assert_eq!(&status_line, b"HTTP/1.1 409");
+    assert_eq!(
+        shop.order("k").body(vec![0; 5 << 20]).status_line(usize::MAX).await,
+        "HTTP/1.1 409"
+    );
 
     let eager =
         setup.start_with(|b| b.wait(Duration::from_millis(50)).when_busy(Fallback::Execute));

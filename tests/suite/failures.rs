@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use actix_web_idempotency::{Fallback, store::MemoryStore};
 use log::Level;
-use tokio::io::AsyncReadExt;
 
 use crate::support::{Server, Spelling, Spy, logs, pause, shop};
 
@@ -17,10 +16,10 @@ async fn a_store_that_is_down_refuses_and_tells_nothing() {
         let refusal = shop.order("k").await.refused(503, "store_unavailable");
         assert!(!refusal.json().to_string().contains("secret-host"));
         assert!(logs::has(Level::Error, &[refusal.header("x-record").unwrap(), "secret-host"]));
-        let mut upload = shop.order("k").body(vec![0; 5 << 20]).write(usize::MAX).await.unwrap();
-        let mut status_line = [0; 12];
-        upload.read_exact(&mut status_line).await.unwrap();
-        assert_eq!(&status_line, b"HTTP/1.1 503");
+        assert_eq!(
+            shop.order("k").body(vec![0; 5 << 20]).status_line(usize::MAX).await,
+            "HTTP/1.1 503"
+        );
         assert_eq!(shop.runs().await, 0);
         shop.unkeyed().await.ran(201);
 

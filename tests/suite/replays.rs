@@ -1,7 +1,5 @@
 //! What is replayed, and what counts as the same request.
 
-use tokio::io::AsyncReadExt;
-
 use crate::support::{Reply, Setup, pause};
 
 everywhere!(
@@ -124,10 +122,7 @@ async fn a_bad_key_is_refused(setup: Setup) {
 
     // A client that reads only after it has sent a large body.
     for call in [shop.order("a b"), shop.unkeyed().to("/strict")] {
-        let mut socket = call.body(vec![0; 5 << 20]).write(usize::MAX).await.unwrap();
-        let mut status_line = [0; 12];
-        socket.read_exact(&mut status_line).await.unwrap();
-        assert_eq!(&status_line, b"HTTP/1.1 400");
+        assert_eq!(call.body(vec![0; 5 << 20]).status_line(usize::MAX).await, "HTTP/1.1 400");
     }
     assert_eq!(shop.runs().await, 0);
     shop.order("k").to("/strict").await.ran(201);

@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, net::SocketAddr, pin::Pin};
 use bytes::Bytes;
 use reqwest::{Body, Client, Method, header::HeaderMap};
 use serde_json::Value;
-use tokio::{io::AsyncWriteExt, net::TcpStream, task::JoinHandle};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    task::JoinHandle,
+};
 
 use super::until;
 
@@ -146,6 +150,13 @@ impl Call {
             .write_all(&[head.as_bytes(), &self.body[..length.min(self.body.len())]].concat())
             .await?;
         Ok(socket)
+    }
+
+    /// As `write`, and only then reads the response's version and status.
+    pub(crate) async fn status_line(&self, length: usize) -> String {
+        let mut line = [0; 12];
+        self.write(length).await.unwrap().read_exact(&mut line).await.unwrap();
+        String::from_utf8_lossy(&line).into_owned()
     }
 
     /// Retries for as long as the answer is "come back".
