@@ -2,10 +2,7 @@
 
 use std::borrow::Cow;
 
-use actix_web::{
-    HttpRequest,
-    http::header::{HeaderMap, HeaderName, HeaderValue},
-};
+use actix_web::http::header::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::{digest, store::RecordId};
 
@@ -30,25 +27,26 @@ pub(crate) enum InvalidKey {
     Character,
 }
 
-/// Keeps apart the records of the positions that a request passes, so that an outer one never
+/// Where a request meets the engine. Each place has its own records, so that an outer one never
 /// answers ahead of an inner one's guards.
 #[derive(Clone, Copy)]
-pub(crate) struct Space {
-    /// How many positions with the same `is_standard_header` lie further out.
+pub(crate) struct Place {
+    /// How many places with the same `is_standard_header` lie further out.
     pub(crate) depth: u8,
     pub(crate) is_marker: bool,
     pub(crate) is_standard_header: bool,
 }
 
 impl Key {
+    #[inline]
     pub(crate) fn from_header(
         headers: &HeaderMap,
         name: &HeaderName,
-    ) -> Result<Option<Self>, InvalidKey> {
+    ) -> Option<Result<Self, InvalidKey>> {
         match headers.get_all(name).as_slice() {
-            [] => Ok(None),
-            [value] => Self::checked(value.clone()).map(Some),
-            _ => Err(InvalidKey::Repeated),
+            [] => None,
+            [value] => Some(Self::checked(value.clone())),
+            _ => Some(Err(InvalidKey::Repeated)),
         }
     }
 
@@ -73,20 +71,23 @@ impl Key {
         self.0.to_str().unwrap_or_default()
     }
 
-    /// An empty `scope` is the key space of no caller.
-    pub(crate) fn record_id(&self, space: Space, scope: &str, request: &HttpRequest) -> RecordId {
-        let pattern = request.match_pattern();
-        let route = pattern.as_deref().map_or(request.path().into(), without_names);
-        let space = [space.depth, space.is_marker.into(), space.is_standard_header.into()];
-        let method = request.method().as_str();
+    /// An empty `scope` stands for no caller. `route` comes from [`without_names`], or is a path.
+    pub(crate) fn record_id(
+        &self,
+        place: Place,
+        scope: &str,
+        method: &str,
+        route: &str,
+    ) -> RecordId {
+        let place = [place.depth, place.is_marker.into(), place.is_standard_header.into()];
         let fields =
-            [&space, scope.as_bytes(), method.as_bytes(), route.as_bytes(), self.as_bytes()];
+            [&place, scope.as_bytes(), method.as_bytes(), route.as_bytes(), self.as_bytes()];
         digest::finish(digest::of_fields(b'I', &fields)).into()
     }
 }
 
 /// `/orders/{id:\d{2}}` becomes `/orders/{:\d{2}}`, so that renaming a parameter keeps its records.
-fn without_names(pattern: &str) -> Cow<'_, str> {
+pub(crate) fn without_names(pattern: &str) -> Cow<'_, str> {
     if !pattern.contains('{') {
         return pattern.into();
     }

@@ -10,11 +10,15 @@ mod digest;
 #[cfg(feature = "server")]
 mod engine;
 #[cfg(feature = "server")]
+mod extract;
+#[cfg(feature = "server")]
 mod fingerprint;
 #[cfg(feature = "server")]
 mod key;
 #[cfg(feature = "server")]
 mod middleware;
+#[cfg(feature = "server")]
+mod operation;
 #[cfg(feature = "server")]
 mod problem;
 #[cfg(feature = "server")]
@@ -25,16 +29,20 @@ pub mod store;
 /// Exactly-once handlers on Postgres.
 #[cfg(feature = "postgres")]
 pub mod postgres {
-    pub use crate::middleware::Tx;
+    pub use crate::extract::Tx;
 }
 
 #[cfg(feature = "server")]
 pub use crate::{
-    engine::{Caller, Disposition, Fallback, Idempotent, IntoTtl, Outcome, OutcomeKind},
-    key::IDEMPOTENCY_KEY,
-    middleware::{
-        BuildError, Builder, HasScope, Idempotency, IdempotencyKey, NoScope, RequireKey, Scoped,
+    engine::{
+        marker::{Disposition, Idempotent, IntoTtl},
+        outcome::{Outcome, OutcomeKind},
+        scope::Caller,
+        settings::Fallback,
     },
+    extract::IdempotencyKey,
+    key::IDEMPOTENCY_KEY,
+    middleware::{BuildError, Builder, HasScope, Idempotency, NoScope, RequireKey, Scoped},
     problem::Problem,
     record::{IDEMPOTENCY_REPLAYED, IDEMPOTENT_REPLAYED},
     store::RecordId,

@@ -36,15 +36,30 @@ pub(crate) enum Cause {
     StoreUnavailable,
 }
 
+impl Cause {
+    pub(crate) fn status_and_code(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::InvalidKey(_) => (StatusCode::BAD_REQUEST, "invalid_key"),
+            Self::MissingKey => (StatusCode::BAD_REQUEST, "missing_key"),
+            Self::CredentialsChanged => (StatusCode::FORBIDDEN, "credentials_changed"),
+            Self::InProgress => (StatusCode::CONFLICT, "request_in_progress"),
+            Self::NotKept { .. } => (StatusCode::GONE, "response_not_kept"),
+            Self::OutcomeUnknown => (StatusCode::GONE, "outcome_unknown"),
+            Self::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "key_reused"),
+            Self::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+        }
+    }
+}
+
 impl Problem {
     /// The refusal's stable name, such as `key_reused`.
     pub fn code(&self) -> &'static str {
-        self.status_and_code().1
+        self.cause.status_and_code().1
     }
 
     /// The refusal's HTTP status.
     pub fn status(&self) -> StatusCode {
-        self.status_and_code().0
+        self.cause.status_and_code().0
     }
 
     /// The operation, unless the key was missing or invalid.
@@ -67,19 +82,6 @@ impl Problem {
         }
     }
 
-    fn status_and_code(&self) -> (StatusCode, &'static str) {
-        match self.cause {
-            Cause::InvalidKey(_) => (StatusCode::BAD_REQUEST, "invalid_key"),
-            Cause::MissingKey => (StatusCode::BAD_REQUEST, "missing_key"),
-            Cause::CredentialsChanged => (StatusCode::FORBIDDEN, "credentials_changed"),
-            Cause::InProgress => (StatusCode::CONFLICT, "request_in_progress"),
-            Cause::NotKept { .. } => (StatusCode::GONE, "response_not_kept"),
-            Cause::OutcomeUnknown => (StatusCode::GONE, "outcome_unknown"),
-            Cause::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "key_reused"),
-            Cause::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
-        }
-    }
-
     /// Adds the headers that clients act on, unless the response has its own.
     pub(crate) fn add_headers(&self, response: &mut HttpResponse) {
         let (name, value) = match (&self.cause, self.location()) {
@@ -90,13 +92,6 @@ impl Problem {
         if !response.headers().contains_key(&name) {
             response.headers_mut().insert(name, value);
         }
-    }
-}
-
-impl From<Cause> for Problem {
-    fn from(cause: Cause) -> Self {
-        let record_id = None;
-        Self { cause, record_id }
     }
 }
 

@@ -2,18 +2,16 @@
 
 use std::{
     pin::Pin,
-    sync::LazyLock,
     task::{Context, Poll},
 };
 
 use futures_util::future::LocalBoxFuture;
-use tokio::{runtime::Handle, sync::watch};
+use tokio::runtime::Handle;
 
-/// Each detached task holds a receiver.
-static TASKS: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
+use crate::operation::shutdown::Running;
 
 tokio::task_local! {
-    static DETACHED: watch::Receiver<()>;
+    static DETACHED: Running;
 }
 
 /// A future that is polled in place, and goes on as a task if it is dropped half-way, as it is
@@ -50,26 +48,17 @@ impl<T> Future for Detachable<T> {
 
 impl<T> Drop for Detachable<T> {
     fn drop(&mut self) {
-        if let Some(future) =
-            self.future.take().filter(|_| self.outlives_client && self.has_started)
+        // A worker that is going down has no runtime.
+        if let Some(future) = self.future.take()
+            && self.outlives_client
+            && self.has_started
+            && Handle::try_current().is_ok()
         {
-            spawn(future);
+            tokio::task::spawn_local(DETACHED.scope(Running::new(), future));
         }
-    }
-}
-
-/// Runs `future` on this worker, unless the worker is going down.
-pub(super) fn spawn(future: impl Future + 'static) {
-    if Handle::try_current().is_ok() {
-        tokio::task::spawn_local(DETACHED.scope(TASKS.subscribe(), future));
     }
 }
 
 pub(super) fn has_client_gone() -> bool {
     DETACHED.try_with(|_| ()).is_ok()
-}
-
-/// Waits until this process has no detached task.
-pub(crate) async fn drain() {
-    TASKS.closed().await;
 }

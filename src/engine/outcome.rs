@@ -1,15 +1,8 @@
 //! What became of a keyed request, for logs and metrics.
 
-use std::{
-    fmt,
-    time::{Duration, Instant},
-};
+use std::{fmt, time::Duration};
 
-use actix_web::HttpResponse;
-use futures_util::FutureExt;
-
-use super::{Settings, within_limit};
-use crate::store::{Error, RecordId, StoreFuture};
+use crate::{operation::timing::Timing, store::RecordId};
 
 /// What became of a keyed request. It is in the response's extensions, and is passed to
 /// [`Builder::observe`](crate::Builder::observe).
@@ -18,8 +11,7 @@ pub struct Outcome {
     pub(super) kind: OutcomeKind,
     pub(super) record_id: Option<RecordId>,
     pub(super) is_recovery: bool,
-    pub(super) wait_time: Duration,
-    store_time: Duration,
+    pub(super) timing: Timing,
 }
 
 /// The ways in which a keyed request ends.
@@ -52,8 +44,7 @@ impl Outcome {
             kind: OutcomeKind::Unknown,
             record_id: None,
             is_recovery: false,
-            wait_time: Duration::ZERO,
-            store_time: Duration::ZERO,
+            timing: Timing::default(),
         }
     }
 
@@ -74,30 +65,16 @@ impl Outcome {
 
     /// The time spent waiting for another request with the same key.
     pub fn wait_time(&self) -> Duration {
-        self.wait_time
+        self.timing.waiting
     }
 
     /// The time spent in store calls.
     pub fn store_time(&self) -> Duration {
-        self.store_time
+        self.timing.in_store
     }
 
-    /// Makes a store call, within its time limit, and counts its time.
-    pub(super) fn timed<'a, T>(
-        &mut self,
-        call: impl FnOnce() -> StoreFuture<'a, T>,
-    ) -> impl Future<Output = Result<T, Error>> {
-        let started = Instant::now();
-        within_limit(call()).inspect(move |_| self.store_time += started.elapsed())
-    }
-
-    pub(super) fn report(self, settings: Option<&Settings>, response: Option<&mut HttpResponse>) {
-        if let Some(observe) = settings.and_then(|settings| settings.options.observe.as_ref()) {
-            observe(&self);
-        }
-        if let Some(response) = response {
-            response.extensions_mut().insert(self);
-        }
+    pub(super) fn of_kind(self, kind: OutcomeKind) -> Self {
+        Self { kind, ..self }
     }
 }
 

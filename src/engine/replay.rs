@@ -10,52 +10,62 @@ use actix_web::{
     web::Bytes,
 };
 
-use super::{admit::Stop, attempt::Evidence, upload};
+use super::{context::Keyed, refusal::Refusal, upload};
 use crate::{
     problem::Cause,
-    record::{self, Kept, Record, Reply},
+    record::{self, Record, Reply},
+    store,
 };
 
+/// Fails if the record is damaged.
 pub(super) async fn replay(
     sealed: Bytes,
-    evidence: &Evidence,
+    operation: &Keyed,
     request: &mut ServiceRequest,
-) -> Result<HttpResponse, Stop> {
-    let plaintext = evidence.seal.open(sealed)?;
-    let Record { fingerprint, credentials, reply } = Record::read(&plaintext)?;
-    if !matches!(reply, Reply::Done) {
-        if credentials != evidence.credentials {
-            return Err(Cause::CredentialsChanged.into());
-        }
-        if fingerprint.is_some() && evidence.upload.fingerprint().is_none() {
-            let read = Box::pin(upload::read_to_end(request)).await;
-            read.map_err(|error| Stop::Answer(error.into()))?;
-        }
-        if fingerprint.is_some() && fingerprint != evidence.upload.fingerprint() {
-            return Err(Cause::KeyReused.into());
-        }
+) -> Result<Result<HttpResponse, Refusal>, store::Error> {
+    let plaintext = operation.seal.open(sealed)?;
+    let record = Record::read(&plaintext)?;
+    if !matches!(record.reply, Reply::Done)
+        && let Err(refusal) = check_retry(&record, operation, request).await
+    {
+        return Ok(Err(refusal));
     }
-
-    let (status, location) = match reply {
+    let (status, location) = match record.reply {
         Reply::Done => (None, None),
         Reply::NotKept { status, location } => (
             StatusCode::from_u16(status).ok(),
             location.and_then(|location| HeaderValue::from_bytes(location).ok()),
         ),
-        Reply::Kept(kept) if !kept.has_coding() => return Ok(kept.replay(&plaintext)?),
-        Reply::Kept(kept) => return Box::pin(replay_coded(kept, &plaintext, request)).await,
+        Reply::Kept(kept) => {
+            let response = kept.replay(&plaintext)?;
+            if !kept.has_coding() {
+                return Ok(Ok(response));
+            }
+            let told = (Some(response.status()), response.headers().get(LOCATION).cloned());
+            let decoding =
+                record::make_acceptable(request.request(), response, kept.was_negotiated);
+            match Box::pin(decoding).await {
+                Some(response) => return Ok(Ok(response)),
+                None => told,
+            }
+        }
     };
-    Err(Cause::NotKept { status, location }.into())
+    Ok(Err(Cause::NotKept { status, location }.into()))
 }
 
-async fn replay_coded(
-    kept: Kept<'_>,
-    plaintext: &Bytes,
-    request: &ServiceRequest,
-) -> Result<HttpResponse, Stop> {
-    let response = kept.replay(plaintext)?;
-    let (status, location) = (Some(response.status()), response.headers().get(LOCATION).cloned());
-    let acceptable =
-        record::make_acceptable(request.request(), response, kept.was_negotiated).await;
-    Ok(acceptable.ok_or(Cause::NotKept { status, location })?)
+async fn check_retry(
+    record: &Record<'_>,
+    operation: &Keyed,
+    request: &mut ServiceRequest,
+) -> Result<(), Refusal> {
+    if record.credentials != operation.credentials {
+        return Err(Cause::CredentialsChanged.into());
+    }
+    if record.fingerprint.is_some() && operation.upload.fingerprint().is_none() {
+        Box::pin(upload::read_to_end(request)).await?;
+    }
+    if record.fingerprint.is_some() && record.fingerprint != operation.upload.fingerprint() {
+        return Err(Cause::KeyReused.into());
+    }
+    Ok(())
 }

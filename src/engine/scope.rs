@@ -69,7 +69,13 @@ pub(crate) enum ScopeSource {
 pub(crate) struct Scope {
     /// Empty for no scope.
     pub(crate) name: String,
-    pub(crate) is_authenticated: bool,
+    pub(crate) is_verified: bool,
+}
+
+impl Scope {
+    pub(crate) fn is_known(&self) -> bool {
+        !self.name.is_empty()
+    }
 }
 
 impl ScopeSource {
@@ -84,6 +90,9 @@ impl ScopeSource {
                 match extraction.await.map_err(Into::<Error>::into) {
                     Ok(value) => Ok(name(value)),
                     Err(error) if error.as_response_error().status_code().is_server_error() => {
+                        log::warn!(
+                            "the `scope_from` extractor answered 5xx; for `ReqData`, use `scope`"
+                        );
                         Err(error)
                     }
                     Err(_) => Ok(None),
@@ -93,7 +102,7 @@ impl ScopeSource {
     }
 
     pub(crate) async fn find(&self, request: &HttpRequest) -> Result<Scope, Error> {
-        let (name, is_authenticated) = match self {
+        let (name, is_verified) = match self {
             Self::Extractor(extract) => (extract(request).await?, true),
             Self::Closure(name) => {
                 let caller = Caller {
@@ -106,17 +115,17 @@ impl ScopeSource {
             }
         };
         let name = name.unwrap_or_default();
-        Ok(Scope { name, is_authenticated })
+        Ok(Scope { name, is_verified })
     }
 
-    /// Whether something inside this position named another caller than `before`.
-    pub(crate) async fn came_late(&self, before: &str, request: &HttpRequest) -> bool {
+    /// Whether something inside this layer named another caller than `before`.
+    pub(crate) async fn came_late(&self, before: &Scope, request: &HttpRequest) -> bool {
         // An extractor may cost a database query, and it has authenticated the caller itself.
-        if matches!(self, Self::Extractor(_)) && !before.is_empty() {
+        if matches!(self, Self::Extractor(_)) && before.is_known() {
             return false;
         }
         // When in doubt the key counts as done.
         let after = self.find(request).await;
-        after.map_or(true, |after| !after.name.is_empty() && after.name != before)
+        after.map_or(true, |after| after.is_known() && after.name != before.name)
     }
 }

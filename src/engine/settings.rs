@@ -3,17 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use actix_web::{
-    HttpRequest, HttpResponse, ResponseError,
-    dev::{RequestHead, ServiceRequest},
-    http::{Method, StatusCode, header::HeaderName},
+    HttpRequest, HttpResponse,
+    dev::RequestHead,
+    http::{StatusCode, header::HeaderName},
 };
 
-use super::{Outcome, Reason, ScopeSource, upload};
-use crate::{
-    key::{IDEMPOTENCY_KEY, Key},
-    problem::{Cause, Problem},
-    store::Store,
+use super::{
+    key_source::{KeySource, Lookup, OnRequest, takes_part},
+    marker::Idempotent,
+    outcome::Outcome,
+    scope::ScopeSource,
 };
+use crate::{problem::Problem, store::Store};
 
 /// What to do when a request cannot be given the full guarantee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,6 @@ pub enum Fallback {
     Execute,
 }
 
-type OnRequest<T> = Arc<dyn Fn(&HttpRequest, &[u8]) -> T + Send + Sync>;
 type Reshape = Arc<dyn Fn(&Problem, &HttpRequest) -> HttpResponse + Send + Sync>;
 type Observer = Arc<dyn Fn(&Outcome) + Send + Sync>;
 
@@ -53,16 +53,10 @@ pub(crate) struct Options {
     pub(crate) observe: Option<Observer>,
 }
 
-#[derive(Clone)]
-pub(crate) enum KeySource {
-    Header(HeaderName),
-    Custom(OnRequest<Option<String>>),
-}
-
 impl Default for Options {
     fn default() -> Self {
         Self {
-            key: KeySource::STANDARD,
+            key: KeySource::Standard,
             ttl: Duration::from_secs(86_400),
             wait: Duration::from_secs(10),
             when_busy: Fallback::Refuse,
@@ -85,52 +79,34 @@ fn is_final(status: StatusCode) -> bool {
     (200..500).contains(&status) && !matches!(status, 401 | 403 | 408 | 425 | 429)
 }
 
-#[inline]
-pub(crate) fn takes_part(method: &Method) -> bool {
-    matches!(*method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
-}
-
-impl KeySource {
-    pub(crate) const STANDARD: Self = Self::Header(IDEMPOTENCY_KEY);
-
-    pub(crate) fn is_standard(&self) -> bool {
-        matches!(self, Self::Header(name) if name == IDEMPOTENCY_KEY)
+impl Settings {
+    pub(super) fn ttl(&self, marker: Option<Idempotent>) -> Duration {
+        marker.and_then(|marker| marker.ttl).unwrap_or(self.options.ttl)
     }
 
-    /// A cheap test that `find` may give a key or an error.
+    pub(super) fn report(&self, outcome: Outcome, response: Option<&mut HttpResponse>) {
+        if let Some(observe) = &self.options.observe {
+            observe(&outcome);
+        }
+        if let Some(response) = response {
+            response.extensions_mut().insert(outcome);
+        }
+    }
+}
+
+impl Options {
+    /// Under `at_routes_only` an `Idempotency` only carries the settings.
+    pub(crate) fn claims_at(&self, marker: Option<Idempotent>) -> bool {
+        marker.is_some() || !self.at_routes_only
+    }
+
     #[inline]
-    pub(crate) fn may_find(&self, head: &RequestHead) -> bool {
-        takes_part(&head.method)
-            && match self {
-                Self::Header(name) => head.headers.contains_key(name),
-                Self::Custom(_) => true,
-            }
+    pub(crate) fn look_up_key(&self, head: &RequestHead) -> Lookup {
+        if takes_part(&head.method) { self.key.look_up(head) } else { Lookup::Absent }
     }
 
-    pub(crate) async fn find(&self, request: &mut ServiceRequest) -> Result<Option<Key>, Reason> {
-        let key = match self {
-            _ if !takes_part(request.method()) => Ok(None),
-            Self::Header(name) => Key::from_header(request.headers(), name),
-            Self::Custom(find) => {
-                let start = Box::pin(upload::peek(request)).await?;
-                let key = find(request.request(), start.first_mebibyte());
-                key.map(Key::from_text).transpose()
-            }
-        };
-        Ok(key.map_err(Cause::InvalidKey)?)
+    /// As far as the head tells.
+    pub(super) fn has_key(&self, head: &RequestHead) -> bool {
+        !matches!(self.look_up_key(head), Lookup::Absent)
     }
-}
-
-/// The problem in the app's own shape, if it has one.
-pub(crate) fn refusal(
-    settings: Option<&Settings>,
-    problem: &Problem,
-    request: &HttpRequest,
-) -> HttpResponse {
-    let Some(reshape) = settings.and_then(|s| s.options.error_handler.as_ref()) else {
-        return problem.error_response();
-    };
-    let mut response = reshape(problem, request);
-    problem.add_headers(&mut response);
-    response
 }

@@ -18,8 +18,11 @@ use actix_web::{
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{timeout, timeout_at};
 
-use super::{Options, limit::LazyTimer};
-use crate::fingerprint::{Fingerprint, Head, Streaming};
+use super::settings::Options;
+use crate::{
+    fingerprint::{Fingerprint, Head, Streaming},
+    operation::limit::LazyTimer,
+};
 
 const READ_AHEAD: usize = 1 << 20;
 /// actix has no limit of its own, and a stalled upload would hold its key for ever.
@@ -120,15 +123,15 @@ impl Upload {
         }
     }
 
-    /// After the handler: the fingerprint, if the body was read to its end or nearly so.
-    pub(super) async fn finish(&self) -> Option<Fingerprint> {
+    /// After the handler: whether the body was read to its end or nearly so.
+    pub(super) async fn finish(&self) -> bool {
         // A handler that still has the body keeps all of it.
         if let Self::Streaming(tee) = self
             && Rc::strong_count(tee) == 1
         {
             Box::pin(read_tail(Rc::clone(tee))).await;
         }
-        self.fingerprint()
+        self.fingerprint().is_some()
     }
 }
 

@@ -5,9 +5,15 @@ use actix_web::{
     http::{StatusCode, header::HeaderName},
 };
 
-use super::{BuildError, Idempotency, service::transform};
+use super::{build_error::BuildError, idempotency::Idempotency, service::transform};
 use crate::{
-    engine::{Caller, Fallback, IntoTtl, KeySource, Options, Outcome, ScopeSource, Settings},
+    engine::{
+        key_source::KeySource,
+        marker::IntoTtl,
+        outcome::Outcome,
+        scope::{Caller, ScopeSource},
+        settings::{Fallback, Options, Settings},
+    },
     problem::Problem,
     store::{FileStore, Store},
 };
@@ -23,8 +29,8 @@ use crate::{
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Builder<Scope = Scoped> {
-    scope: Scope,
+pub struct Builder<State = Scoped> {
+    scope: State,
     store: Option<Arc<dyn Store>>,
     options: Options,
 }
@@ -47,13 +53,14 @@ pub trait HasScope: Clone + Into<Scoped> {}
 
 impl HasScope for Scoped {}
 
-impl Builder<NoScope> {
-    pub(super) fn new() -> Self {
-        Self { scope: NoScope, store: None, options: Options::default() }
+impl Idempotency {
+    /// Starts with the default settings. A [`scope`](Builder::scope) must follow.
+    pub fn builder() -> Builder<NoScope> {
+        Builder { scope: NoScope, store: None, options: Options::default() }
     }
 }
 
-impl<Scope> Builder<Scope> {
+impl<State> Builder<State> {
     /// Says whose key a request carries. Callers with different scopes never share a response.
     ///
     /// Return an owned value, such as `user.name.clone()` or `format!("{}/{}", tenant_id, user_id)`.
@@ -146,7 +153,7 @@ impl<Scope> Builder<Scope> {
 
     /// Reads the key from this header instead of `Idempotency-Key`.
     pub fn header(mut self, name: HeaderName) -> Self {
-        self.options.key = KeySource::Header(name);
+        self.options.key = KeySource::header(name);
         self
     }
 
@@ -215,7 +222,7 @@ impl<Scope> Builder<Scope> {
     /// Checks the settings, opens the store and logs where it is.
     pub fn build(self) -> Result<Idempotency, BuildError>
     where
-        Scope: HasScope,
+        State: HasScope,
     {
         let (Scoped(scope), options) = (self.scope.into(), self.options);
         if options.ttl.is_zero() {
@@ -237,7 +244,7 @@ impl<Scope> Builder<Scope> {
     }
 }
 
-transform!(impl<Scope: HasScope> for Builder<Scope>, |builder, service| {
+transform!(impl<State: HasScope> for Builder<State>, |builder, service| {
     match builder.clone().build() {
         Ok(idempotency) => idempotency.new_transform(service),
         Err(error) => {
@@ -247,7 +254,7 @@ transform!(impl<Scope: HasScope> for Builder<Scope>, |builder, service| {
     }
 });
 
-impl<Scope> fmt::Debug for Builder<Scope> {
+impl<State> fmt::Debug for Builder<State> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").finish_non_exhaustive()
     }

@@ -2,19 +2,13 @@
 
 mod build_error;
 mod builder;
-mod extract;
-mod outer;
+mod idempotency;
 mod require_key;
 mod service;
-#[cfg(feature = "postgres")]
-mod tx;
 
-#[cfg(feature = "postgres")]
-pub use self::tx::Tx;
 pub use self::{
     build_error::BuildError,
     builder::{Builder, HasScope, NoScope, Scoped},
-    extract::IdempotencyKey,
-    outer::Idempotency,
+    idempotency::Idempotency,
     require_key::RequireKey,
 };

@@ -16,41 +16,57 @@ use actix_web::{
 };
 use pin_project_lite::pin_project;
 
-use super::{outer::Outer, require_key};
-use crate::engine::{self, Idempotent, KeySource, Position, Visit, detach::Detachable};
+use crate::engine::{
+    context::RequestContext,
+    detach::Detachable,
+    key_source::{KeySource, Lookup, takes_part},
+    layer::Layer,
+    marker::{Idempotent, route},
+    required,
+    serve::serve,
+    settings::Settings,
+};
 
 pub struct Middleware<S> {
     service: Rc<S>,
-    role: Role,
+    kind: Kind,
     has_complained: Cell<bool>,
 }
 
-impl<S> Middleware<S> {
-    /// An `Idempotency` further out would have left a visit in a request with a key.
-    fn check_for_missing_wrap(&self, request: &ServiceRequest) {
-        if KeySource::STANDARD.may_find(request.head()) && !self.has_complained.replace(true) {
-            let route = engine::route(request.request());
-            log::error!(
-                "the route {route:?} is not protected: no `Idempotency` is wrapped around it"
-            );
-        }
-    }
-}
-
-pub(super) enum Role {
-    Outer(Outer),
+pub(super) enum Kind {
+    Idempotency(Entrance),
     Marker(Idempotent),
     RequireKey,
+}
+
+/// One worker's `Idempotency`.
+pub(super) struct Entrance {
+    settings: Rc<Settings>,
+    /// Then any request may open one.
+    has_transactions: bool,
+    /// Then `RequireKey` and the extractor need the settings even without a key.
+    has_own_key_rules: bool,
+}
+
+impl Entrance {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let options = &settings.options;
+        Self {
+            has_transactions: settings.store.transactions().is_some(),
+            has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
+            settings: Rc::new(settings.clone()),
+        }
+    }
 }
 
 /// What `Transform::new_transform` returns.
 pub(super) type Started<S> = Ready<Result<Middleware<S>, ()>>;
 
-impl Role {
+impl Kind {
     pub(super) fn around<S>(self, service: S) -> Started<S> {
         ready(Ok(Middleware {
             service: Rc::new(service),
-            role: self,
+            kind: self,
             has_complained: Cell::new(false),
         }))
     }
@@ -83,7 +99,7 @@ macro_rules! transform {
 }
 pub(super) use transform;
 
-transform!(impl for Idempotent, |marker, service| Role::Marker(*marker).around(service));
+transform!(impl for Idempotent, |marker, service| Kind::Marker(*marker).around(service));
 
 impl<S, B> Service<ServiceRequest> for Middleware<S>
 where
@@ -93,45 +109,83 @@ where
     /// Not an `EitherBody`, so that middleware further out that names `BoxBody` still compiles.
     type Response = ServiceResponse;
     type Error = Error;
-    type Future = Passage<S::Future>;
+    type Future = MiddlewareFuture<S::Future>;
 
     forward_ready!(service);
 
     fn call(&self, request: ServiceRequest) -> Self::Future {
-        let visit = Visit::of(&request);
-        if visit.is_none() && !matches!(self.role, Role::Outer(_)) {
-            self.check_for_missing_wrap(&request);
+        let outer = RequestContext::of(request.request());
+        let (settings, marker) = match (&self.kind, &outer) {
+            (Kind::Idempotency(entrance), _) => (&entrance.settings, None),
+            (Kind::Marker(marker), Some(outer)) => (&outer.settings, Some(*marker)),
+            (Kind::Marker(_), None) => {
+                self.tell_of_missing_wrap(&request);
+                return self.pass(request);
+            }
+            (Kind::RequireKey, _) => return self.require_key(outer, request),
+        };
+        let mut lookup = settings.options.look_up_key(request.head());
+        if let (Kind::Idempotency(entrance), Lookup::Absent, None) = (&self.kind, &lookup, &outer)
+            && !entrance.has_transactions
+            && !(entrance.has_own_key_rules && takes_part(request.method()))
+        {
+            return self.pass(request);
         }
-        let position = match &self.role {
-            Role::Outer(outer) => outer.position(request.head(), visit),
-            Role::Marker(marker) => {
-                visit.map(|outer| Position::at_marker(*marker, outer, request.head()))
-            }
-            Role::RequireKey if require_key::is_met(request.head(), visit.as_deref()) => None,
-            Role::RequireKey => {
-                let check = require_key::check(visit, request, Rc::clone(&self.service));
-                return Passage::Boxed { future: Detachable::new(Box::pin(check), false) };
-            }
-        };
-        let Some(position) = position else {
-            return Passage::Straight { future: self.service.call(request) };
-        };
-        let outlives_client = position.claims() && position.may_have_key;
-        let future = Box::pin(engine::serve(position, request, Rc::clone(&self.service)));
-        Passage::Boxed { future: Detachable::new(future, outlives_client) }
+        if !settings.options.claims_at(marker) {
+            lookup = Lookup::Absent;
+        }
+        let outlives_client = !matches!(lookup, Lookup::Absent);
+        let layer = Layer { settings: Rc::clone(settings), marker, outer };
+        let future = Box::pin(serve(layer, lookup, request, Rc::clone(&self.service)));
+        MiddlewareFuture::Boxed { future: Detachable::new(future, outlives_client) }
+    }
+}
+
+impl<S, B> Middleware<S>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
+{
+    fn pass(&self, request: ServiceRequest) -> MiddlewareFuture<S::Future> {
+        MiddlewareFuture::Straight { future: self.service.call(request) }
+    }
+
+    fn require_key(
+        &self,
+        context: Option<Rc<RequestContext>>,
+        request: ServiceRequest,
+    ) -> MiddlewareFuture<S::Future> {
+        if context.is_none() {
+            self.tell_of_missing_wrap(&request);
+        }
+        if required::is_met(context.as_deref(), &request) {
+            return self.pass(request);
+        }
+        let check = required::check(context, request, Rc::clone(&self.service));
+        MiddlewareFuture::Boxed { future: Detachable::new(Box::pin(check), false) }
+    }
+
+    fn tell_of_missing_wrap(&self, request: &ServiceRequest) {
+        let has_key = matches!(KeySource::Standard.look_up(request.head()), Lookup::Found(_));
+        if has_key && takes_part(request.method()) && !self.has_complained.replace(true) {
+            let route = route(request.request());
+            log::error!(
+                "no `Idempotency` is wrapped around the marker or `RequireKey` of the route {route:?}"
+            );
+        }
     }
 }
 
 pin_project! {
     #[project = Projection]
-    pub enum Passage<F> {
+    pub enum MiddlewareFuture<F> {
         /// Past the engine, with nothing allocated.
         Straight { #[pin] future: F },
         Boxed { future: Detachable<Result<ServiceResponse, Error>> },
     }
 }
 
-impl<F, B> Future for Passage<F>
+impl<F, B> Future for MiddlewareFuture<F>
 where
     F: Future<Output = Result<ServiceResponse<B>, Error>>,
     B: MessageBody + 'static,

@@ -15,8 +15,13 @@ impl RecordId {
         &self.0
     }
 
+    /// Part of a digest is as well spread as the whole.
+    pub(crate) fn tag(&self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|index| self.0[index]))
+    }
+
     /// Spreads ids over `shards` locks.
-    pub(crate) fn shard(&self, shards: usize) -> usize {
+    pub(super) fn shard(&self, shards: usize) -> usize {
         usize::from(self.0[31]) % shards
     }
 }
@@ -29,8 +34,7 @@ impl From<[u8; 32]> for RecordId {
 
 impl Hash for RecordId {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        // Part of a digest is as well spread as the whole.
-        state.write(&self.0[..8]);
+        state.write_u64(self.tag());
     }
 }
 

@@ -5,20 +5,18 @@ use std::{
     rc::Rc,
 };
 
-use actix_web::{
-    Error, FromRequest, HttpRequest,
-    dev::Payload,
-    error::{ErrorInternalServerError, InternalError},
-};
+use actix_web::{Error, FromRequest, HttpRequest, dev::Payload, error::ErrorInternalServerError};
 use futures_util::future::LocalBoxFuture;
 use sqlx::{PgConnection, PgTransaction};
 
+use super::refuse::refuse;
 use crate::{
     engine::{
-        Visit, refusal, within_limit,
-        work::{Completion, Work},
+        context::RequestContext,
+        transaction::{Completion, Transaction},
     },
-    problem::{Cause, Problem},
+    operation::limit::within_limit,
+    problem::Cause,
     store::{self, PostgresStore, StoreFuture},
 };
 
@@ -52,34 +50,34 @@ use crate::{
 pub struct Tx {
     /// Taken only by `drop`.
     transaction: Option<PgTransaction<'static>>,
-    visit: Rc<Visit>,
+    context: Rc<RequestContext>,
 }
 
 impl Tx {
-    async fn begin(visit: Option<Rc<Visit>>, request: HttpRequest) -> Result<Self, Error> {
+    async fn begin(
+        context: Option<Rc<RequestContext>>,
+        request: HttpRequest,
+    ) -> Result<Self, Error> {
         let misuse = |cause: &dyn fmt::Display| {
             log::error!("cannot extract `Tx`: {cause}");
             ErrorInternalServerError("The transaction could not begin.")
         };
-        let store = visit.as_ref().and_then(|v| v.settings.store.transactions()?.downcast_ref());
-        let (Some(pool), Some(visit)) = (store.map(PostgresStore::pool).cloned(), visit) else {
+        let store = context.as_ref().and_then(|v| v.settings.store.transactions()?.downcast_ref());
+        let (Some(pool), Some(context)) = (store.map(PostgresStore::pool).cloned(), context) else {
             return Err(misuse(
                 &"wrap the app in an `Idempotency` whose store is a `PostgresStore`",
             ));
         };
 
-        let earlier = visit.work.take().map_err(|error| misuse(&error))?;
+        let earlier = context.transaction.take().map_err(|error| misuse(&error))?;
         let earlier = earlier.and_then(|work| (work as Box<dyn Any>).downcast().ok());
         // From here on, a drop puts the slot in order.
-        let mut tx = Self { transaction: earlier.map(|transaction| *transaction), visit };
+        let mut tx = Self { transaction: earlier.map(|transaction| *transaction), context };
         if tx.transaction.is_none() {
             let begin = Box::pin(async { pool.begin().await.map_err(store::Error::unavailable) });
             tx.transaction = Some(within_limit(begin).await.map_err(|error| {
                 log::error!("cannot begin a transaction: {error}");
-                let problem = Problem::from(Cause::StoreUnavailable);
-                let mut response = refusal(Some(&tx.visit.settings), &problem, &request);
-                response.extensions_mut().insert(crate::Disposition::Release);
-                InternalError::from_response(problem, response)
+                refuse(Some(&tx.context), Cause::StoreUnavailable, &request)
             })?);
         }
         Ok(tx)
@@ -91,7 +89,7 @@ impl FromRequest for Tx {
     type Future = LocalBoxFuture<'static, Result<Self, Error>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        Box::pin(Self::begin(Visit::of(request), request.clone()))
+        Box::pin(Self::begin(RequestContext::of(request), request.clone()))
     }
 }
 
@@ -114,7 +112,7 @@ impl DerefMut for Tx {
 impl Drop for Tx {
     fn drop(&mut self) {
         let work = self.transaction.take().map(|transaction| Box::new(transaction) as _);
-        self.visit.work.put_back(work);
+        self.context.transaction.put_back(work);
     }
 }
 
@@ -124,7 +122,7 @@ impl fmt::Debug for Tx {
     }
 }
 
-impl Work for PgTransaction<'static> {
+impl Transaction for PgTransaction<'static> {
     fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()> {
         Box::pin(PostgresStore::commit(*self, completion))
     }

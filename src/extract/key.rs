@@ -3,16 +3,19 @@ use std::fmt;
 use actix_web::{
     Error, FromRequest, HttpRequest,
     dev::Payload,
-    error::InternalError,
     http::{Method, Uri},
 };
 use futures_util::future::LocalBoxFuture;
 
+use super::refuse::refuse;
 use crate::{
     digest,
-    engine::{KeySource, Settings, Visit, refusal},
-    key::{IDEMPOTENCY_KEY, Key},
-    problem::{Cause, Problem},
+    engine::{
+        context::RequestContext,
+        key_source::{KeySource, Lookup},
+    },
+    key::Key,
+    problem::Cause,
 };
 
 /// Extracts the request's key. Without one it answers 400; take `Option<IdempotencyKey>` where a
@@ -60,37 +63,32 @@ impl IdempotencyKey {
     }
 
     async fn find(request: HttpRequest) -> Result<Self, Error> {
-        let visit = Visit::of(&request);
-        let settings = visit.as_ref().map(|visit| &*visit.settings);
-        let (key, mut scope, is_recovery) = match visit.as_ref().and_then(|v| v.operation.as_ref())
-        {
-            Some(found) => (found.key.clone(), found.scope.clone(), found.is_recovery),
+        let context = RequestContext::of(&request);
+        let context = context.as_deref();
+        let (key, mut scope) = match context.and_then(|context| context.operation.as_ref()) {
+            Some(found) => (found.key.clone(), found.scope.name.clone()),
             None => {
-                let key = from_header(&request, settings).map_err(|cause| {
-                    let problem = Problem::from(cause);
-                    let response = refusal(settings, &problem, &request);
-                    InternalError::from_response(problem, response)
-                })?;
-                (key, String::new(), false)
+                let key = from_header(&request, context);
+                (key.map_err(|cause| refuse(context, cause, &request))?, String::new())
             }
         };
         // Even on a route that is not protected, two callers must not derive the same key.
-        if let Some(settings) = settings.filter(|_| scope.is_empty()) {
-            scope = settings.scope.find(&request).await?.name;
+        if let Some(context) = context.filter(|_| scope.is_empty()) {
+            scope = context.settings.scope.find(&request).await?.name;
         }
         let (method, uri) = (request.method().clone(), request.uri().clone());
+        let is_recovery = context.is_some_and(|context| context.is_recovery);
         Ok(Self { key, scope, method, uri, is_recovery })
     }
 }
 
-/// For a request in which no position has found a key, as in a test of the bare handler.
-fn from_header(request: &HttpRequest, settings: Option<&Settings>) -> Result<Key, Cause> {
-    let name = match settings.map(|settings| &settings.options.key) {
-        Some(KeySource::Custom(_)) => return Err(Cause::MissingKey),
-        Some(KeySource::Header(name)) => name.clone(),
-        None => IDEMPOTENCY_KEY,
-    };
-    Key::from_header(request.headers(), &name).map_err(Cause::InvalidKey)?.ok_or(Cause::MissingKey)
+/// For a request in which no layer has found a key, as in a test of the bare handler.
+fn from_header(request: &HttpRequest, context: Option<&RequestContext>) -> Result<Key, Cause> {
+    let source = context.map_or(&KeySource::Standard, |context| &context.settings.options.key);
+    match source.look_up(request.head()) {
+        Lookup::Found(key) => key.map_err(Cause::InvalidKey),
+        Lookup::Absent | Lookup::InBody(_) => Err(Cause::MissingKey),
+    }
 }
 
 impl FromRequest for IdempotencyKey {

@@ -15,10 +15,10 @@ const STORE_CALL_LIMIT: Duration = Duration::from_secs(5);
 
 /// A timer that starts when it is first polled.
 #[derive(Default)]
-pub(super) struct LazyTimer(Option<Pin<Box<Sleep>>>);
+pub(crate) struct LazyTimer(Option<Pin<Box<Sleep>>>);
 
 impl LazyTimer {
-    pub(super) fn poll(&mut self, limit: Duration, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll(&mut self, limit: Duration, cx: &mut Context<'_>) -> Poll<()> {
         let timer = self.0.get_or_insert_with(|| Box::pin(sleep(limit)));
         timer.as_mut().poll(cx)
     }
@@ -26,7 +26,7 @@ impl LazyTimer {
 
 pub(crate) fn within_limit<T>(
     mut call: StoreFuture<'_, T>,
-) -> impl Future<Output = Result<T, Error>> {
+) -> impl Future<Output = Result<T, Error>> + Unpin {
     let mut timer = LazyTimer::default();
     poll_fn(move |cx| match call.as_mut().poll(cx) {
         Poll::Pending => timer.poll(STORE_CALL_LIMIT, cx).map(|()| Err(Error::TimedOut)),

@@ -8,7 +8,7 @@ use crate::store::{Error, Hold, StoreFuture};
 pub(crate) type Completion<'a> = (&'a mut dyn Hold, &'a [u8], Duration);
 
 /// Writes that have not taken effect yet. Dropping them rolls them back.
-pub(crate) trait Work: Any {
+pub(crate) trait Transaction: Any {
     /// Commits the writes and the completion, or neither.
     fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()>;
 
@@ -16,7 +16,7 @@ pub(crate) trait Work: Any {
 }
 
 #[derive(Default)]
-pub(crate) struct WorkSlot(Cell<State>);
+pub(crate) struct TransactionSlot(Cell<State>);
 
 #[derive(Default)]
 enum State {
@@ -24,15 +24,15 @@ enum State {
     Unused,
     /// With the handler, or ended.
     Out,
-    Returned(Box<dyn Work>),
+    Returned(Box<dyn Transaction>),
 }
 
-impl WorkSlot {
-    /// Takes the work, if any has begun. Fails while someone else has it.
-    pub(crate) fn take(&self) -> Result<Option<Box<dyn Work>>, Error> {
+impl TransactionSlot {
+    /// Takes the transaction, if any has begun. Fails while someone else has it.
+    pub(crate) fn take(&self) -> Result<Option<Box<dyn Transaction>>, Error> {
         match self.0.replace(State::Out) {
             State::Unused => Ok(None),
-            State::Returned(work) => Ok(Some(work)),
+            State::Returned(transaction) => Ok(Some(transaction)),
             State::Out => Err(Error::unavailable(
                 "the request's transaction is still in use; drop it before taking it again or responding",
             )),
@@ -44,7 +44,7 @@ impl WorkSlot {
         self.0.set(State::Out);
     }
 
-    pub(crate) fn put_back(&self, work: Option<Box<dyn Work>>) {
-        self.0.set(work.map_or(State::Unused, State::Returned));
+    pub(crate) fn put_back(&self, transaction: Option<Box<dyn Transaction>>) {
+        self.0.set(transaction.map_or(State::Unused, State::Returned));
     }
 }

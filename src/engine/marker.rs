@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use actix_web::HttpRequest;
+
 use crate::store::LONGEST_TTL;
 
 /// Marks a route as protected. It works as data and as middleware, and is inert without an
@@ -44,6 +46,19 @@ impl Idempotent {
         }
         Self { ttl }
     }
+
+    /// The marker in either spelling. `.app_data` is seen only after routing.
+    pub(crate) fn find(wrapped: Option<Self>, request: &HttpRequest) -> Option<Self> {
+        wrapped.or_else(|| request.app_data().copied())
+    }
+}
+
+/// In the extensions of a request that has passed `RequireKey`.
+pub(crate) struct KeyRequired;
+
+/// For logs. The path itself is the caller's text.
+pub(crate) fn route(request: &HttpRequest) -> String {
+    request.match_pattern().unwrap_or_default()
 }
 
 /// A TTL: whole seconds, or a [`Duration`]. More than a century counts as a century.

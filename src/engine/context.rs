@@ -1,0 +1,102 @@
+//! What a layer leaves in the request, for extractors and for layers further in.
+
+use std::{cell::Cell, rc::Rc};
+
+use actix_web::{HttpMessage, HttpRequest, HttpResponse, dev::ServiceRequest};
+
+use super::{
+    marker::Idempotent, outcome::Outcome, scope::Scope, settings::Settings,
+    transaction::TransactionSlot, upload::Upload,
+};
+use crate::{
+    key::Key,
+    operation::held::Held,
+    record::{Credentials, Seal},
+};
+
+/// A request with a key: what its record is written with, and a retry is checked against.
+pub(crate) struct Keyed {
+    pub(crate) key: Key,
+    pub(crate) scope: Scope,
+    pub(crate) seal: Seal,
+    pub(super) upload: Upload,
+    pub(super) credentials: Credentials,
+}
+
+pub(crate) struct RequestContext {
+    pub(crate) settings: Rc<Settings>,
+    pub(crate) marker: Option<Idempotent>,
+    pub(crate) operation: Option<Keyed>,
+    pub(crate) is_recovery: bool,
+    pub(crate) transaction: TransactionSlot,
+    pub(super) claim: Cell<Option<Held>>,
+    /// The layers so far: those with a key of their own, and those on the standard header. A
+    /// request without that header passes the latter unseen, so they must not count for the former.
+    pub(super) depths: [u8; 2],
+    pub(super) is_handed_over: Cell<bool>,
+}
+
+impl RequestContext {
+    /// For a request without a key, inside this many other layers.
+    pub(crate) fn new(settings: Rc<Settings>, mut depths: [u8; 2]) -> Self {
+        let own = &mut depths[usize::from(settings.options.key.is_standard())];
+        *own = own.saturating_add(1);
+        Self {
+            settings,
+            marker: None,
+            operation: None,
+            is_recovery: false,
+            transaction: TransactionSlot::default(),
+            claim: Cell::new(None),
+            depths,
+            is_handed_over: Cell::new(false),
+        }
+    }
+
+    /// The innermost so far.
+    pub(crate) fn of(request: &HttpRequest) -> Option<Rc<Self>> {
+        request.extensions().get().cloned()
+    }
+
+    /// Leaves the request to a layer further in, which must release the claim.
+    pub(super) fn hand_over(&self) -> Option<Held> {
+        self.is_handed_over.set(true);
+        self.claim.take()
+    }
+}
+
+/// Sees to it that the outcome is reported, and that after a panic or a forced shutdown whoever
+/// still has the request keeps neither its claim nor its transaction.
+pub(super) struct ContextGuard {
+    pub(super) context: Rc<RequestContext>,
+    pub(super) outcome: Outcome,
+    has_reported: bool,
+}
+
+impl ContextGuard {
+    pub(super) fn enter(
+        request: &ServiceRequest,
+        context: RequestContext,
+        outcome: Outcome,
+    ) -> Self {
+        let context = Rc::new(context);
+        request.extensions_mut().insert(Rc::clone(&context));
+        Self { context, outcome, has_reported: false }
+    }
+
+    /// Reports a keyed request's outcome once, unless a layer further in has.
+    pub(super) fn report(&mut self, response: Option<&mut HttpResponse>) {
+        let is_due = self.context.operation.is_some() && !self.context.is_handed_over.get();
+        if !std::mem::replace(&mut self.has_reported, true) && is_due {
+            self.context.settings.report(self.outcome, response);
+        }
+    }
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        self.context.transaction.close();
+        drop(self.context.claim.take());
+        self.report(None);
+    }
+}

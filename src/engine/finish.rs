@@ -1,0 +1,200 @@
+//! The way out: turns the decision into a record, and ends the transaction and the claim.
+
+use actix_web::{Error, HttpMessage, dev::ServiceResponse, error::ErrorInternalServerError};
+
+use super::{
+    capture::capture,
+    context::{Keyed, RequestContext},
+    decide::{Facts, Source, decide, is_success},
+    marker::{Disposition, Idempotent, KeyRequired, route},
+    outcome::{Outcome, OutcomeKind},
+    transaction::Transaction,
+};
+use crate::{
+    operation::{
+        held::{Ending, Held},
+        timing::Timing,
+    },
+    record::{Record, Reply},
+    store,
+};
+
+/// How a claim is about to end, and what that will be called.
+pub(super) struct Plan {
+    claim: Held,
+    ending: Ending,
+    pub(super) kind: OutcomeKind,
+}
+
+impl Plan {
+    pub(super) async fn carry_out(self, timing: &mut Timing) -> OutcomeKind {
+        let is_record = matches!(self.ending, Ending::Record(..));
+        let is_confirmed = self.claim.end(self.ending, timing).await;
+        if is_record && !is_confirmed { OutcomeKind::RecordFailed } else { self.kind }
+    }
+}
+
+pub(super) async fn prepare_ending(
+    context: &RequestContext,
+    claim: Held,
+    result: &mut Result<ServiceResponse, Error>,
+) -> Plan {
+    let (ending, kind) = match (result, &context.operation) {
+        (Ok(response), Some(operation)) => of_response(context, operation, response).await,
+        (Ok(_), None) => (Ending::Release, OutcomeKind::Unprotected),
+        (Err(error), _) => {
+            let status = error.as_response_error().status_code();
+            let facts =
+                Facts { status, chosen: None, source: Source::Error, has_upload_ended: false };
+            without_record(decide(facts, &context.settings.options), facts.source)
+        }
+    };
+    Plan { claim, ending, kind }
+}
+
+async fn of_response(
+    context: &RequestContext,
+    operation: &Keyed,
+    response: &mut ServiceResponse,
+) -> (Ending, OutcomeKind) {
+    let (settings, options, id) =
+        (&context.settings, &context.settings.options, &operation.seal.id);
+    let marker = Idempotent::find(context.marker, response.request());
+    let came_late =
+        marker.is_some() && settings.scope.came_late(&operation.scope, response.request()).await;
+    let mut facts = Facts {
+        status: response.status(),
+        chosen: response.response().extensions().get().copied(),
+        source: match marker {
+            None => Source::Unmarked,
+            Some(_) if came_late || operation.scope.is_known() => Source::Protected,
+            Some(_) => Source::NoScope,
+        },
+        has_upload_ended: true,
+    };
+    let mut body = None;
+    if decide(facts, options) == Disposition::Record {
+        // Before the upload is looked at, since a streamed response may be what reads it.
+        if !came_late {
+            body = Some(capture(response.response_mut(), options.max_response_size).await);
+        }
+        facts.has_upload_ended = operation.upload.finish().await;
+    }
+    let decision = decide(facts, options);
+    if facts.source == Source::NoScope && is_success(facts.status) {
+        log::warn!(
+            "record {id} on {:?}: the request has no scope, so a retry will run again. If an \
+             extractor authenticates this route, name it in `scope_from`",
+            route(response.request())
+        );
+    }
+    if decision != Disposition::Record {
+        return without_record(decision, facts.source);
+    }
+
+    let head = response.response().head();
+    let (reply, kind) = match &body {
+        Some(Ok(body)) if facts.has_upload_ended => {
+            (Reply::kept(response.request().head(), head, body), OutcomeKind::Recorded)
+        }
+        Some(body) => {
+            let reason = body.as_ref().err().unwrap_or(&"came before the end of the upload");
+            log::warn!("record {id}: the response {reason}, so retries get 410");
+            (Reply::not_kept(head), OutcomeKind::NotKept)
+        }
+        None => {
+            log::error!(
+                "record {id} on {:?}: the scope appeared only inside the idempotency middleware, so \
+                 retries get 410 instead of the response. Wrap authentication after `Idempotency` \
+                 so that it runs first. Or mark the route with `.wrap(Idempotent)` inside it, as a \
+                 scope from a path parameter needs too",
+                route(response.request())
+            );
+            (Reply::Done, OutcomeKind::NotKept)
+        }
+    };
+    let (fingerprint, credentials) = (operation.upload.fingerprint(), operation.credentials);
+    match operation.seal.close(&Record { fingerprint, credentials, reply }) {
+        Ok(sealed) => (Ending::Record(sealed, settings.ttl(marker)), kind),
+        Err(error) => {
+            log::error!("cannot seal record {id}: {error}");
+            (Ending::Abandon, OutcomeKind::Unknown)
+        }
+    }
+}
+
+fn without_record(decision: Disposition, source: Source) -> (Ending, OutcomeKind) {
+    match (decision, source) {
+        (Disposition::Unknown, _) => (Ending::Abandon, OutcomeKind::Unknown),
+        (_, Source::Unmarked | Source::NoScope) => (Ending::Release, OutcomeKind::Unprotected),
+        _ => (Ending::Release, OutcomeKind::Released),
+    }
+}
+
+/// Commits the handler's transaction under a success, with the record if there is one.
+pub(super) async fn end_transaction(
+    transaction: Result<Box<dyn Transaction>, store::Error>,
+    result: &mut Result<ServiceResponse, Error>,
+    planned: &mut Option<Plan>,
+    outcome: &mut Outcome,
+) {
+    let Some(response) = result.as_mut().ok().filter(|response| is_success(response.status()))
+    else {
+        if let Ok(transaction) = transaction {
+            // If this fails the connection is gone, and the server rolls back.
+            let _ = outcome.timing.call(|| transaction.roll_back()).await;
+        }
+        return;
+    };
+    let completion = match planned {
+        Some(Plan { claim, ending: Ending::Record(record, ttl), .. }) => {
+            Some((&mut *claim.hold, &record[..], *ttl))
+        }
+        _ => None,
+    };
+    let has_record = completion.is_some();
+    let committed = match transaction {
+        Ok(transaction) => outcome.timing.call(|| transaction.commit(completion)).await,
+        Err(error) => Err(error),
+    };
+    match committed {
+        Ok(()) if has_record => *planned = None,
+        Ok(()) => {}
+        Err(error) => {
+            let id = outcome.record_id.map(|id| format!(" of record {id}"));
+            log::error!(
+                "the commit{} failed or was not confirmed: {error}",
+                id.unwrap_or_default()
+            );
+            *response.response_mut() =
+                ErrorInternalServerError("The commit failed or was not confirmed.").into();
+            // Had the commit arrived after all, the record is there and stays.
+            if let Some(plan) = planned.as_mut().filter(|_| has_record) {
+                (plan.ending, plan.kind) = (Ending::Release, OutcomeKind::Released);
+            }
+        }
+    }
+}
+
+/// Tells of a route that was meant to be protected, and was not.
+pub(super) fn check_marker(context: &RequestContext, response: &ServiceResponse) {
+    let (request, options) = (response.request(), &context.settings.options);
+    if context.is_handed_over.get()
+        || !(context.operation.is_some() || options.has_key(request.head()))
+    {
+        return;
+    }
+    let fault = match Idempotent::find(context.marker, request) {
+        Some(_) if options.claims_at(context.marker) => return,
+        Some(_) => "`at_routes_only()` ignores `.app_data(Idempotent)`",
+        // A refusal may have come before the marker was reached.
+        None if request.extensions().contains::<KeyRequired>() && is_success(response.status()) => {
+            "it has `RequireKey` but no marker"
+        }
+        None => return log::debug!("the route {:?} has no marker", route(request)),
+    };
+    log::error!(
+        "the route {:?} is not protected: {fault}. Mark it with `.wrap(Idempotent)`",
+        route(request)
+    );
+}

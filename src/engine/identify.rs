@@ -1,0 +1,60 @@
+//! Works out which operation a request is: its key, scope, id and fingerprint.
+
+use actix_web::dev::ServiceRequest;
+
+use super::{
+    context::Keyed,
+    key_source::Lookup,
+    layer::Layer,
+    outcome::Outcome,
+    refusal::Refusal,
+    upload::{self, Upload},
+};
+use crate::{
+    key::{Key, without_names},
+    problem::Cause,
+    record::{Credentials, Seal},
+};
+
+/// `None` for a request without a key.
+pub(super) async fn identify(
+    layer: &Layer,
+    lookup: Lookup,
+    request: &mut ServiceRequest,
+    outcome: &mut Outcome,
+) -> Result<Option<Keyed>, Refusal> {
+    let (settings, options) = (&*layer.settings, &layer.settings.options);
+    let Some(key) = read_key(lookup, request).await? else {
+        return Ok(None);
+    };
+    let scope = settings.scope.find(request.request()).await?;
+
+    let id = {
+        let pattern = request.match_pattern();
+        let route = pattern.as_deref().map_or(request.path().into(), without_names);
+        key.record_id(layer.place(), &scope.name, request.method().as_str(), &route)
+    };
+    outcome.record_id = Some(id);
+    let seal = Seal::new(id, &scope.name, &key);
+    let upload = Upload::read(request, options, seal.fingerprint_key()).await?;
+    let credentials = match scope.is_verified || layer.marker.is_some() {
+        true => Credentials::Unbound,
+        false => Credentials::of(request.headers(), &options.credential_headers),
+    };
+    Ok(Some(Keyed { key, scope, seal, upload, credentials }))
+}
+
+pub(crate) async fn read_key(
+    lookup: Lookup,
+    request: &mut ServiceRequest,
+) -> Result<Option<Key>, Refusal> {
+    let key = match lookup {
+        Lookup::Absent => None,
+        Lookup::Found(key) => Some(key),
+        Lookup::InBody(find) => {
+            let start = Box::pin(upload::peek(request)).await?;
+            find(request.request(), start.first_mebibyte()).map(Key::from_text)
+        }
+    };
+    Ok(key.transpose().map_err(Cause::InvalidKey)?)
+}

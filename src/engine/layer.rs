@@ -1,0 +1,52 @@
+//! A place where a request meets the engine: an `Idempotency`, or a `.wrap(Idempotent)`.
+
+use std::{cell::Cell, rc::Rc, time::Duration};
+
+use actix_web::HttpRequest;
+
+use super::{
+    context::{Keyed, RequestContext},
+    marker::Idempotent,
+    outcome::Outcome,
+    settings::Settings,
+};
+use crate::{key::Place, operation::held::Held};
+
+pub(crate) struct Layer {
+    pub(crate) settings: Rc<Settings>,
+    pub(crate) marker: Option<Idempotent>,
+    /// What the next layer further out has left in the request.
+    pub(crate) outer: Option<Rc<RequestContext>>,
+}
+
+impl Layer {
+    /// The TTL, as far as it is known on the way in.
+    pub(super) fn ttl(&self, request: &HttpRequest) -> Duration {
+        self.settings.ttl(Idempotent::find(self.marker, request))
+    }
+
+    pub(super) fn place(&self) -> Place {
+        let is_standard_header = self.settings.options.key.is_standard();
+        let depth = self.depths()[usize::from(is_standard_header)];
+        Place { depth, is_marker: self.marker.is_some(), is_standard_header }
+    }
+
+    pub(super) fn context(
+        &self,
+        operation: Option<Keyed>,
+        claim: Option<Held>,
+        outcome: &Outcome,
+    ) -> RequestContext {
+        RequestContext {
+            marker: self.marker,
+            operation,
+            is_recovery: outcome.is_recovery,
+            claim: Cell::new(claim),
+            ..RequestContext::new(Rc::clone(&self.settings), self.depths())
+        }
+    }
+
+    fn depths(&self) -> [u8; 2] {
+        self.outer.as_ref().map_or([0; 2], |outer| outer.depths)
+    }
+}

@@ -1,0 +1,79 @@
+//! A request's whole path.
+
+use std::rc::Rc;
+
+use actix_web::{
+    Error,
+    body::MessageBody,
+    dev::{Service, ServiceRequest, ServiceResponse},
+};
+
+use super::{
+    admit::{Admission, admit},
+    context::ContextGuard,
+    finish::{check_marker, end_transaction, prepare_ending},
+    identify::identify,
+    key_source::Lookup,
+    layer::Layer,
+    outcome::{Outcome, OutcomeKind},
+    refusal::refuse,
+};
+use crate::operation::held::Ending;
+
+// Rare paths are boxed to keep this future small: it is allocated for every keyed request.
+pub(crate) async fn serve<S, B>(
+    layer: Layer,
+    lookup: Lookup,
+    mut request: ServiceRequest,
+    service: Rc<S>,
+) -> Result<ServiceResponse, Error>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+    B: MessageBody + 'static,
+{
+    let (settings, mut outcome) = (&*layer.settings, Outcome::new());
+    if let Some(outer) = layer.outer.as_ref().and_then(|outer| outer.hand_over()) {
+        Box::pin(outer.end(Ending::Release, &mut outcome.timing)).await;
+    }
+
+    let operation = match identify(&layer, lookup, &mut request, &mut outcome).await {
+        Ok(operation) => operation,
+        Err(refusal) => {
+            return Ok(Box::pin(refuse(Some(settings), request, refusal, outcome)).await);
+        }
+    };
+    let claim = match admit(&layer, operation.as_ref(), &mut request, &mut outcome).await {
+        Admission::Run(claim) => Some(claim),
+        Admission::Unprotected => None,
+        Admission::Replay(mut response) => {
+            settings.report(outcome.of_kind(OutcomeKind::Replayed), Some(&mut response));
+            return Ok(request.into_response(response));
+        }
+        Admission::Refuse(refusal) => {
+            return Ok(Box::pin(refuse(Some(settings), request, refusal, outcome)).await);
+        }
+    };
+
+    let mut guard =
+        ContextGuard::enter(&request, layer.context(operation, claim, &outcome), outcome);
+    let mut result = service.call(request).await.map(ServiceResponse::map_into_boxed_body);
+    let ContextGuard { context, outcome, .. } = &mut guard;
+
+    let mut planned = match context.claim.take() {
+        Some(claim) => Some(prepare_ending(context, claim, &mut result).await),
+        None => None,
+    };
+    outcome.kind = planned.as_ref().map_or(OutcomeKind::Unprotected, |planned| planned.kind);
+    if let Some(transaction) = context.transaction.take().transpose() {
+        Box::pin(end_transaction(transaction, &mut result, &mut planned, outcome)).await;
+    }
+    if let Some(planned) = planned {
+        outcome.kind = planned.carry_out(&mut outcome.timing).await;
+    }
+
+    if let (OutcomeKind::Unprotected, Ok(response)) = (outcome.kind, &result) {
+        check_marker(context, response);
+    }
+    guard.report(result.as_mut().ok().map(ServiceResponse::response_mut));
+    result
+}

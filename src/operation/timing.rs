@@ -1,0 +1,33 @@
+//! The time that one request spends waiting and in the store.
+
+use std::{
+    future::poll_fn,
+    time::{Duration, Instant},
+};
+
+use super::limit::within_limit;
+use crate::store::{Error, StoreFuture};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Timing {
+    pub(crate) waiting: Duration,
+    pub(crate) in_store: Duration,
+}
+
+impl Timing {
+    /// Makes a store call, within its time limit, and counts its time.
+    pub(crate) fn call<'a, T>(
+        &mut self,
+        call: impl FnOnce() -> StoreFuture<'a, T>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let started = Instant::now();
+        let mut call = within_limit(call());
+        poll_fn(move |cx| {
+            let poll = std::pin::Pin::new(&mut call).poll(cx);
+            if poll.is_ready() {
+                self.in_store += started.elapsed();
+            }
+            poll
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! What a store must do.
+
+use std::{any::Any, fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::{error::Error, id::RecordId};
+
+/// What a store call returns: `Box::pin(async move { .. })`.
+pub type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
+
+/// Keeps, under each id, nothing, a claim's trace, or a record.
+///
+/// A store that cannot tell what an id holds must fail: a wrong [`Claim::Won`] is a second order.
+/// The middleware drops a call's future after five seconds.
+pub trait Store: Send + Sync + 'static {
+    /// Returns the id's live record, or tries to become its one holder, in one atomic step.
+    ///
+    /// A winner's `trace` is stored before this returns. If the holder dies, it stays until at
+    /// least `ttl` after the claim. An earlier trace keeps its bytes, and gets the new lifetime.
+    fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim>;
+
+    /// Deletes the id's record or trace, and says whether there was one. A held claim stays.
+    fn remove(&self, id: RecordId) -> StoreFuture<'_, bool>;
+
+    /// Names the store and its place for the start-up log, without passwords.
+    fn describe(&self) -> String;
+
+    /// Checks the store's settings when a middleware is built. An error stops the start.
+    fn open(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Lets an extractor such as `postgres::Tx` find the store whose transaction it opens.
+    #[doc(hidden)]
+    fn transactions(&self) -> Option<&dyn Any> {
+        None
+    }
+}
+
+/// A store's answer to [`Store::claim`].
+pub enum Claim {
+    /// The id was unused, and the caller now holds it.
+    Won(Box<dyn Hold>),
+    /// The caller now holds the id, after a holder whose outcome is unknown.
+    Interrupted {
+        /// The new claim.
+        hold: Box<dyn Hold>,
+        /// The trace that the first such holder left.
+        trace: Bytes,
+    },
+    /// A live holder has the id.
+    Busy,
+    /// The id has this record.
+    Recorded(Bytes),
+}
+
+/// A won claim. It lasts, however long, until one of its methods succeeds or it is dropped.
+///
+/// Dropping it has the effect of [`abandon`](Hold::abandon), perhaps a little later.
+pub trait Hold: Any + Send {
+    /// Replaces the claim with a record that lives for `ttl`. May be called again after an error.
+    fn complete(&mut self, record: Bytes, ttl: Duration) -> StoreFuture<'_, ()>;
+
+    /// Puts the id back as it was before the claim: unused, or with its earlier trace and expiry.
+    fn release(&mut self) -> StoreFuture<'_, ()>;
+
+    /// Frees the id and leaves the trace, so that the next claim is [`Claim::Interrupted`].
+    fn abandon(&mut self) -> StoreFuture<'_, ()>;
+}
+
+impl Claim {
+    pub(super) fn held(hold: impl Hold, earlier_trace: Option<Bytes>) -> Self {
+        let hold = Box::new(hold);
+        match earlier_trace {
+            Some(trace) => Self::Interrupted { hold, trace },
+            None => Self::Won(hold),
+        }
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Won(_) => "Won",
+            Self::Interrupted { .. } => "Interrupted",
+            Self::Busy => "Busy",
+            Self::Recorded(_) => "Recorded",
+        })
+    }
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
+        S::claim(self, id, trace, ttl)
+    }
+
+    fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {
+        S::remove(self, id)
+    }
+
+    fn describe(&self) -> String {
+        S::describe(self)
+    }
+
+    fn open(&self) -> Result<(), Error> {
+        S::open(self)
+    }
+
+    fn transactions(&self) -> Option<&dyn Any> {
+        S::transactions(self)
+    }
+}
