@@ -1,5 +1,6 @@
 //! SHA-256 over fields that cannot run into each other.
 
+use actix_web::http::header::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 
 /// Starts a digest. Each purpose has its own `domain` byte, so no digest can stand for another.
@@ -21,4 +22,21 @@ pub(crate) fn add_field(hasher: &mut Sha256, field: &[u8]) {
 #[inline]
 pub(crate) fn finish(hasher: Sha256) -> [u8; 32] {
     hasher.finalize().into()
+}
+
+/// `None` if there is none of these headers.
+pub(crate) fn of_headers<'a>(
+    domain: u8,
+    headers: &HeaderMap,
+    names: impl IntoIterator<Item = &'a HeaderName>,
+) -> Option<[u8; 32]> {
+    let mut hasher = None;
+    for name in names {
+        for value in headers.get_all(name) {
+            let hasher = hasher.get_or_insert_with(|| of_fields(domain, &[]));
+            add_field(hasher, name.as_ref());
+            add_field(hasher, value.as_bytes());
+        }
+    }
+    hasher.map(finish)
 }

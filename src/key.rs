@@ -17,7 +17,7 @@ pub(crate) struct Key(HeaderValue);
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum InvalidKey {
-    #[error("The idempotency key was sent more than once.")]
+    #[error("The idempotency key was sent more than once, with different values.")]
     Repeated,
     #[error("The idempotency key is empty.")]
     Empty,
@@ -45,7 +45,9 @@ impl Key {
     ) -> Option<Result<Self, InvalidKey>> {
         match headers.get_all(name).as_slice() {
             [] => None,
-            [value] => Some(Self::checked(value.clone())),
+            [value, repeats @ ..] if repeats.iter().all(|repeat| repeat == value) => {
+                Some(Self::checked(value.clone()))
+            }
             _ => Some(Err(InvalidKey::Repeated)),
         }
     }

@@ -25,6 +25,8 @@ mod problem;
 mod record;
 #[cfg(feature = "server")]
 pub mod store;
+#[cfg(feature = "server")]
+mod version;
 
 /// Exactly-once handlers on Postgres.
 #[cfg(feature = "postgres")]

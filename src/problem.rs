@@ -28,6 +28,7 @@ pub struct Problem {
 pub(crate) enum Cause {
     InvalidKey(InvalidKey),
     MissingKey,
+    NoScope,
     CredentialsChanged,
     InProgress,
     NotKept { status: Option<StatusCode>, location: Option<HeaderValue> },
@@ -41,6 +42,7 @@ impl Cause {
         match self {
             Self::InvalidKey(_) => (StatusCode::BAD_REQUEST, "invalid_key"),
             Self::MissingKey => (StatusCode::BAD_REQUEST, "missing_key"),
+            Self::NoScope => (StatusCode::FORBIDDEN, "no_scope"),
             Self::CredentialsChanged => (StatusCode::FORBIDDEN, "credentials_changed"),
             Self::InProgress => (StatusCode::CONFLICT, "request_in_progress"),
             Self::NotKept { .. } => (StatusCode::GONE, "response_not_kept"),
@@ -100,6 +102,7 @@ impl fmt::Display for Problem {
         f.write_str(match &self.cause {
             Cause::InvalidKey(cause) => return cause.fmt(f),
             Cause::MissingKey => "This request needs an idempotency key.",
+            Cause::NoScope => "The caller is not known, so this request cannot be protected against repeats.",
             Cause::CredentialsChanged => {
                 "The operation has already run, with other credentials. Only those get its response."
             }

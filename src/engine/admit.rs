@@ -3,13 +3,8 @@
 use actix_web::{HttpResponse, dev::ServiceRequest};
 
 use super::{
-    context::Keyed,
-    detach::has_client_gone,
-    layer::Layer,
-    outcome::Outcome,
-    refusal::Refusal,
-    replay::replay,
-    settings::{Fallback, Settings},
+    compare::is_same_request, context::Keyed, detach::has_client_gone, layer::Layer,
+    outcome::Outcome, refusal::Refusal, replay::replay, settings::Fallback,
 };
 use crate::{
     operation::{
@@ -52,40 +47,53 @@ pub(super) async fn admit(
     let admission = match claimant.claim(&mut outcome.timing).await {
         Ok(Claim::Won(hold)) => return Admission::Run(Held::new(id, hold)),
         Ok(Claim::Busy) => return fall_back(settings.options.when_busy, Cause::InProgress, id),
-        Ok(Claim::Recorded(sealed)) => (replay(sealed, operation, request).await)
+        Ok(Claim::Recorded(sealed)) => (replay(layer, sealed, operation, request).await)
             .map(|reply| reply.map_or_else(Admission::Refuse, Admission::Replay)),
-        Ok(Claim::Interrupted { hold, trace: earlier }) => {
-            Box::pin(recover(Held::new(id, hold), trace.follows(&earlier), settings, outcome)).await
+        Ok(Claim::Interrupted { hold, trace }) => {
+            let claim = Held::new(id, hold);
+            match Box::pin(objection(layer, &trace, operation, request)).await.transpose() {
+                None => {
+                    outcome.is_recovery = true;
+                    return Admission::Run(claim);
+                }
+                Some(refusal) => {
+                    Box::pin(claim.end(Ending::Release, &mut outcome.timing)).await;
+                    refusal.map(Admission::Refuse)
+                }
+            }
         }
         Err(error) => Err(error),
     };
     admission.unwrap_or_else(|error| {
-        log::error!("cannot ask {} for record {id}: {error}", settings.store.describe());
+        log::error!("cannot get record {id} from {}: {error}", settings.store.describe());
         fall_back(settings.options.when_store_fails, Cause::StoreUnavailable, id)
     })
 }
 
-async fn recover(
-    claim: Held,
-    is_same_request: Result<bool, store::Error>,
-    settings: &Settings,
-    outcome: &mut Outcome,
-) -> Result<Admission, store::Error> {
+/// Why this request may not take up an interrupted attempt, if there is a reason.
+async fn objection(
+    layer: &Layer,
+    trace: &[u8],
+    operation: &Keyed,
+    request: &mut ServiceRequest,
+) -> Result<Option<Refusal>, store::Error> {
+    let (options, (version, digest)) = (&layer.settings.options, Trace::read(trace)?);
+    // That attempt may have been anyone's.
+    if !operation.scope.is_known() {
+        return Ok(None);
+    }
     log::warn!(
         "an earlier attempt at record {} was interrupted; its outcome is unknown",
-        claim.id()
+        operation.seal.id
     );
-    let cause = match is_same_request {
-        Ok(true) if settings.options.when_interrupted == Fallback::Execute => {
-            outcome.is_recovery = true;
-            return Ok(Admission::Run(claim));
+    if let Some(digest) = digest.filter(|_| !options.key.is_fixed_by_sender()) {
+        match is_same_request(layer, (version, digest), None, operation, request).await {
+            Ok(true) => {}
+            Ok(false) => return Ok(Some(Cause::KeyReused.into())),
+            Err(error) => return Ok(Some(error.into())),
         }
-        Ok(true) => Ok(Cause::OutcomeUnknown),
-        Ok(false) => Ok(Cause::KeyReused),
-        Err(error) => Err(error),
-    };
-    claim.end(Ending::Release, &mut outcome.timing).await;
-    Ok(Admission::Refuse(cause?.into()))
+    }
+    Ok((options.when_interrupted == Fallback::Refuse).then(|| Cause::OutcomeUnknown.into()))
 }
 
 /// Refuses, unless the app would rather run the handler without a claim.

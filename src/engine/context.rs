@@ -11,7 +11,8 @@ use super::{
 use crate::{
     key::Key,
     operation::held::Held,
-    record::{Credentials, Seal},
+    record::{Credentials, Evidence, Seal},
+    version::Version,
 };
 
 /// A request with a key: what its record is written with, and a retry is checked against.
@@ -21,6 +22,16 @@ pub(crate) struct Keyed {
     pub(crate) seal: Seal,
     pub(super) upload: Upload,
     pub(super) credentials: Credentials,
+}
+
+impl Keyed {
+    pub(super) fn evidence(&self) -> Evidence {
+        Evidence {
+            version: Version::CURRENT,
+            fingerprint: self.upload.fingerprint(),
+            credentials: self.credentials,
+        }
+    }
 }
 
 pub(crate) struct RequestContext {
@@ -34,11 +45,13 @@ pub(crate) struct RequestContext {
     /// request without that header passes the latter unseen, so they must not count for the former.
     pub(super) depths: [u8; 2],
     pub(super) is_handed_over: Cell<bool>,
+    /// One context serves all the requests that pass an `Idempotency` without a key.
+    pub(crate) is_shared: bool,
 }
 
 impl RequestContext {
     /// For a request without a key, inside this many other layers.
-    pub(crate) fn new(settings: Rc<Settings>, mut depths: [u8; 2]) -> Self {
+    pub(super) fn new(settings: Rc<Settings>, mut depths: [u8; 2]) -> Self {
         let own = &mut depths[usize::from(settings.options.key.is_standard())];
         *own = own.saturating_add(1);
         Self {
@@ -50,12 +63,17 @@ impl RequestContext {
             claim: Cell::new(None),
             depths,
             is_handed_over: Cell::new(false),
+            is_shared: false,
         }
     }
 
-    /// The innermost so far.
+    pub(crate) fn shared(settings: Rc<Settings>) -> Self {
+        Self { is_shared: true, ..Self::new(settings, [0; 2]) }
+    }
+
+    /// The innermost so far. The shared one travels as app data, which needs no allocation.
     pub(crate) fn of(request: &HttpRequest) -> Option<Rc<Self>> {
-        request.extensions().get().cloned()
+        request.extensions().get().or_else(|| request.app_data()).cloned()
     }
 
     /// Leaves the request to a layer further in, which must release the claim.

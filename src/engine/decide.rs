@@ -10,6 +10,7 @@ pub(super) struct Facts {
     pub(super) status: StatusCode,
     /// What the handler asked for.
     pub(super) chosen: Option<Disposition>,
+    pub(super) has_retry_after: bool,
     pub(super) source: Source,
     pub(super) has_upload_ended: bool,
 }
@@ -26,19 +27,109 @@ pub(super) enum Source {
     Error,
 }
 
+/// The 4xx that another header, or time, can cure.
+const CURABLE: [u16; 17] =
+    [401, 403, 406, 407, 408, 411, 412, 415, 416, 417, 421, 423, 425, 426, 428, 429, 431];
+
 pub(super) fn decide(facts: Facts, options: &Options) -> Disposition {
-    let Facts { status, chosen, source, has_upload_ended } = facts;
-    match (source, chosen) {
-        (Source::Error, _) if status.is_server_error() => Disposition::Unknown,
-        (Source::Unmarked | Source::NoScope | Source::Error, _) => Disposition::Release,
-        (Source::Protected, Some(chosen)) => chosen,
-        _ if (options.record_if)(status) && (has_upload_ended || is_success(status)) => {
-            Disposition::Record
+    match (facts.source, facts.chosen) {
+        (Source::Unmarked, _) | (Source::NoScope, Some(Disposition::Record)) => {
+            Disposition::Release
         }
+        (_, Some(chosen)) => chosen,
+        (Source::Protected, None) if is_final(facts, options) => Disposition::Record,
+        _ if facts.status.is_server_error() => Disposition::Unknown,
         _ => Disposition::Release,
+    }
+}
+
+fn is_final(facts: Facts, options: &Options) -> bool {
+    let status = facts.status;
+    // The refusal of a body that was not read says nothing about the whole request.
+    if !facts.has_upload_ended && !is_success(status) {
+        return false;
+    }
+    match &options.record_if {
+        Some(rule) => rule(status),
+        None if status.is_client_error() => {
+            !(CURABLE.contains(&status.as_u16())
+                || facts.has_retry_after
+                || options.key.is_fixed_by_sender())
+        }
+        None => is_success(status),
     }
 }
 
 pub(super) fn is_success(status: StatusCode) -> bool {
     status.is_success() || status.is_redirection()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::{
+        Disposition::{Record, Release, Unknown},
+        *,
+    };
+    use crate::engine::key_source::KeySource;
+
+    fn facts(status: u16) -> Facts {
+        let status = StatusCode::from_u16(status).unwrap();
+        Facts {
+            status,
+            chosen: None,
+            has_retry_after: false,
+            source: Source::Protected,
+            has_upload_ended: true,
+        }
+    }
+
+    fn of_each(options: &Options, change: impl Fn(Facts) -> Facts) -> [Disposition; 5] {
+        [201, 303, 404, 429, 500].map(|status| decide(change(facts(status)), options))
+    }
+
+    #[test]
+    fn the_status_decides_by_default() {
+        assert_eq!(
+            of_each(&Options::default(), |facts| facts),
+            [Record, Record, Record, Release, Unknown]
+        );
+    }
+
+    #[test]
+    fn a_4xx_that_may_not_be_the_last_word_frees_the_key() {
+        let (default, expected) = (Options::default(), [Record, Record, Release, Release, Unknown]);
+        assert_eq!(of_each(&default, |facts| Facts { has_retry_after: true, ..facts }), expected);
+        assert_eq!(of_each(&default, |facts| Facts { has_upload_ended: false, ..facts }), expected);
+        let from_body = Options { key: KeySource::Custom(Arc::new(|_, _| None)), ..default };
+        assert_eq!(of_each(&from_body, |facts| facts), expected);
+    }
+
+    #[test]
+    fn record_if_decides_only_what_is_recorded() {
+        let only = |recorded| Options {
+            record_if: Some(Arc::new(move |status| status.as_u16() == recorded)),
+            ..Options::default()
+        };
+        let later = |facts| Facts { has_retry_after: true, ..facts };
+        assert_eq!(of_each(&only(429), later), [Release, Release, Release, Record, Unknown]);
+        assert_eq!(of_each(&only(500), later), [Release, Release, Release, Release, Record]);
+    }
+
+    #[test]
+    fn the_handler_overrules_the_status() {
+        for chosen in [Record, Release, Unknown] {
+            let choose = |facts| Facts { chosen: Some(chosen), ..facts };
+            assert_eq!(of_each(&Options::default(), choose), [chosen; 5]);
+        }
+    }
+
+    #[test]
+    fn only_a_known_caller_on_a_marked_route_gets_a_record() {
+        let from = |source| of_each(&Options::default(), |facts| Facts { source, ..facts });
+        assert_eq!(from(Source::Unmarked), [Release; 5]);
+        assert_eq!(from(Source::NoScope), [Release, Release, Release, Release, Unknown]);
+        assert_eq!(from(Source::Error), [Release, Release, Release, Release, Unknown]);
+    }
 }

@@ -1,6 +1,9 @@
 //! The way out: turns the decision into a record, and ends the transaction and the claim.
 
-use actix_web::{Error, HttpMessage, dev::ServiceResponse, error::ErrorInternalServerError};
+use actix_web::{
+    Error, HttpMessage, dev::ServiceResponse, error::ErrorInternalServerError,
+    http::header::RETRY_AFTER,
+};
 
 use super::{
     capture::capture,
@@ -44,8 +47,13 @@ pub(super) async fn prepare_ending(
         (Ok(_), None) => (Ending::Release, OutcomeKind::Unprotected),
         (Err(error), _) => {
             let status = error.as_response_error().status_code();
-            let facts =
-                Facts { status, chosen: None, source: Source::Error, has_upload_ended: false };
+            let facts = Facts {
+                status,
+                chosen: None,
+                has_retry_after: false,
+                source: Source::Error,
+                has_upload_ended: false,
+            };
             without_record(decide(facts, &context.settings.options), facts.source)
         }
     };
@@ -65,6 +73,8 @@ async fn of_response(
     let mut facts = Facts {
         status: response.status(),
         chosen: response.response().extensions().get().copied(),
+        has_retry_after: response.status().is_client_error()
+            && response.headers().contains_key(RETRY_AFTER),
         source: match marker {
             None => Source::Unmarked,
             Some(_) if came_late || operation.scope.is_known() => Source::Protected,
@@ -94,13 +104,14 @@ async fn of_response(
 
     let head = response.response().head();
     let (reply, kind) = match &body {
-        Some(Ok(body)) if facts.has_upload_ended => {
-            (Reply::kept(response.request().head(), head, body), OutcomeKind::Recorded)
-        }
+        Some(Ok(body)) if facts.has_upload_ended => (
+            Reply::kept(response.request().head(), head, body, &options.omit_headers),
+            OutcomeKind::Recorded,
+        ),
         Some(body) => {
             let reason = body.as_ref().err().unwrap_or(&"came before the end of the upload");
             log::warn!("record {id}: the response {reason}, so retries get 410");
-            (Reply::not_kept(head), OutcomeKind::NotKept)
+            (Reply::not_kept(head, &options.omit_headers), OutcomeKind::NotKept)
         }
         None => {
             log::error!(
@@ -113,8 +124,7 @@ async fn of_response(
             (Reply::Done, OutcomeKind::NotKept)
         }
     };
-    let (fingerprint, credentials) = (operation.upload.fingerprint(), operation.credentials);
-    match operation.seal.close(&Record { fingerprint, credentials, reply }) {
+    match (Record { evidence: operation.evidence(), reply }).seal(&operation.seal) {
         Ok(sealed) => (Ending::Record(sealed, settings.ttl(marker)), kind),
         Err(error) => {
             log::error!("cannot seal record {id}: {error}");
@@ -169,8 +179,10 @@ pub(super) async fn end_transaction(
             *response.response_mut() =
                 ErrorInternalServerError("The commit failed or was not confirmed.").into();
             // Had the commit arrived after all, the record is there and stays.
-            if let Some(plan) = planned.as_mut().filter(|_| has_record) {
-                (plan.ending, plan.kind) = (Ending::Release, OutcomeKind::Released);
+            if let Some(plan) =
+                planned.as_mut().filter(|plan| plan.kind != OutcomeKind::Unprotected)
+            {
+                (plan.ending, plan.kind) = (Ending::Abandon, OutcomeKind::Unknown);
             }
         }
     }

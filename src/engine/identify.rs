@@ -1,19 +1,22 @@
 //! Works out which operation a request is: its key, scope, id and fingerprint.
 
-use actix_web::dev::ServiceRequest;
+use actix_web::{HttpMessage, dev::ServiceRequest};
 
 use super::{
     context::Keyed,
     key_source::Lookup,
     layer::Layer,
+    marker::{Idempotent, KeyRequired},
     outcome::Outcome,
     refusal::Refusal,
+    scope::Scope,
     upload::{self, Upload},
 };
 use crate::{
     key::{Key, without_names},
     problem::Cause,
     record::{Credentials, Seal},
+    version::Version,
 };
 
 /// `None` for a request without a key.
@@ -28,6 +31,9 @@ pub(super) async fn identify(
         return Ok(None);
     };
     let scope = settings.scope.find(request.request()).await?;
+    if !scope.is_known() {
+        check_guest(layer, &scope, request)?;
+    }
 
     let id = {
         let pattern = request.match_pattern();
@@ -36,15 +42,26 @@ pub(super) async fn identify(
     };
     outcome.record_id = Some(id);
     let seal = Seal::new(id, &scope.name, &key);
-    let upload = Upload::read(request, options, seal.fingerprint_key()).await?;
-    let credentials = match scope.is_verified || layer.marker.is_some() {
-        true => Credentials::Unbound,
-        false => Credentials::of(request.headers(), &options.credential_headers),
+    let upload = Upload::read(request, options, &seal, Version::CURRENT).await?;
+    let credentials = match scope.is_verified {
+        true => Credentials::VERIFIED,
+        false => options.credential_headers.read(request.headers()),
     };
     Ok(Some(Keyed { key, scope, seal, upload, credentials }))
 }
 
-pub(crate) async fn read_key(
+/// A request without a scope goes on, unless its route is known to need one.
+fn check_guest(layer: &Layer, scope: &Scope, request: &ServiceRequest) -> Result<(), Refusal> {
+    let is_required = request.extensions().contains::<KeyRequired>()
+        && Idempotent::find(layer.marker, request.request()).is_some();
+    if is_required {
+        return Err(Refusal::for_want_of(scope, request.request()));
+    }
+    let refusal = layer.marker.and_then(|_| scope.refusal.take());
+    refusal.map_or(Ok(()), |error| Err(error.into()))
+}
+
+pub(super) async fn read_key(
     lookup: Lookup,
     request: &mut ServiceRequest,
 ) -> Result<Option<Key>, Refusal> {

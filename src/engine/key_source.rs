@@ -35,6 +35,11 @@ impl KeySource {
         matches!(self, Self::Standard)
     }
 
+    /// Whether the key is part of what is sent, so that the sender cannot pick a new one.
+    pub(crate) fn is_fixed_by_sender(&self) -> bool {
+        matches!(self, Self::Custom(_))
+    }
+
     /// Whatever the method.
     #[inline]
     pub(crate) fn look_up(&self, head: &RequestHead) -> Lookup {

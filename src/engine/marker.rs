@@ -86,9 +86,9 @@ impl IntoTtl for u64 {
 /// use actix_web::HttpResponse;
 /// use actix_web_idempotency::Disposition;
 ///
-/// // The provider timed out, so the card may have been charged.
-/// let mut response = HttpResponse::GatewayTimeout().finish();
-/// response.extensions_mut().insert(Disposition::Unknown);
+/// // The provider was never reached, so the retry need not be a recovery.
+/// let mut response = HttpResponse::BadGateway().finish();
+/// response.extensions_mut().insert(Disposition::Release);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposition {

@@ -2,6 +2,7 @@
 
 mod admit;
 mod capture;
+mod compare;
 pub(crate) mod context;
 mod decide;
 pub(crate) mod detach;

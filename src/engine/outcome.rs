@@ -24,9 +24,9 @@ pub enum OutcomeKind {
     NotKept,
     /// The handler ran, and the store has not taken its record: it failed, or the lease was lost.
     RecordFailed,
-    /// The handler ran, and a retry runs it again.
+    /// The handler ran without effect, and a retry runs as a first attempt.
     Released,
-    /// The handler was interrupted, or does not know what it did. A retry is a recovery.
+    /// The handler was interrupted, answered 5xx, or does not know what it did. A retry is a recovery.
     Unknown,
     /// The handler ran without protection: no marker, no scope, or a [`Fallback`](crate::Fallback).
     Unprotected,

@@ -6,8 +6,9 @@ use actix_web::{
 };
 
 use super::{
-    marker::Disposition,
+    marker::{Disposition, route},
     outcome::{Outcome, OutcomeKind},
+    scope::Scope,
     settings::Settings,
     upload,
 };
@@ -23,6 +24,18 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
+    /// For a request under `RequireKey` whose caller is not known.
+    pub(super) fn for_want_of(scope: &Scope, request: &HttpRequest) -> Self {
+        scope.refusal.take().map(Self::Failure).unwrap_or_else(|| {
+            log::warn!(
+                "`RequireKey` refused a request without a scope on {:?}. If the caller is logged \
+                 in, wrap authentication after `RequireKey` and `Idempotency`, so that it runs first",
+                route(request)
+            );
+            Cause::NoScope.into()
+        })
+    }
+
     /// In the app's own shape, if it has one. No layer records it.
     pub(crate) fn respond(
         self,

@@ -10,23 +10,29 @@ use actix_web::{
     web::Bytes,
 };
 
-use super::{context::Keyed, refusal::Refusal, upload};
+use super::{
+    compare::{check_credentials, is_same_request},
+    context::Keyed,
+    layer::Layer,
+    refusal::Refusal,
+};
 use crate::{
     problem::Cause,
-    record::{self, Record, Reply},
+    record::{self, Evidence, Record, Reply},
     store,
 };
 
 /// Fails if the record is damaged.
 pub(super) async fn replay(
+    layer: &Layer,
     sealed: Bytes,
     operation: &Keyed,
     request: &mut ServiceRequest,
 ) -> Result<Result<HttpResponse, Refusal>, store::Error> {
-    let plaintext = operation.seal.open(sealed)?;
-    let record = Record::read(&plaintext)?;
+    let (version, plaintext) = operation.seal.open(sealed)?;
+    let record = Record::read(version, &plaintext)?;
     if !matches!(record.reply, Reply::Done)
-        && let Err(refusal) = check_retry(&record, operation, request).await
+        && let Err(refusal) = check_retry(layer, &record.evidence, operation, request).await
     {
         return Ok(Err(refusal));
     }
@@ -54,18 +60,18 @@ pub(super) async fn replay(
 }
 
 async fn check_retry(
-    record: &Record<'_>,
-    operation: &Keyed,
+    layer: &Layer,
+    first: &Evidence,
+    retry: &Keyed,
     request: &mut ServiceRequest,
 ) -> Result<(), Refusal> {
-    if record.credentials != operation.credentials {
-        return Err(Cause::CredentialsChanged.into());
+    check_credentials(layer, first, retry, request)?;
+    let Some(fingerprint) = first.fingerprint else {
+        return Ok(());
+    };
+    let (digest, limit) = ((first.version, fingerprint.digest), Some(fingerprint.longest_match));
+    match is_same_request(layer, digest, limit, retry, request).await? {
+        true => Ok(()),
+        false => Err(Cause::KeyReused.into()),
     }
-    if record.fingerprint.is_some() && operation.upload.fingerprint().is_none() {
-        Box::pin(upload::read_to_end(request)).await?;
-    }
-    if record.fingerprint.is_some() && record.fingerprint != operation.upload.fingerprint() {
-        return Err(Cause::KeyReused.into());
-    }
-    Ok(())
 }

@@ -12,7 +12,7 @@ use super::{
     context::RequestContext,
     identify::read_key,
     key_source::{KeySource, takes_part},
-    marker::KeyRequired,
+    marker::{Idempotent, KeyRequired},
     outcome::Outcome,
     refusal::{Refusal, refuse},
 };
@@ -21,7 +21,8 @@ use crate::problem::Cause;
 /// Whether the request may pass without a closer look.
 pub(crate) fn is_met(context: Option<&RequestContext>, request: &ServiceRequest) -> bool {
     request.extensions_mut().insert(KeyRequired);
-    !takes_part(request.method()) || context.is_some_and(|context| context.operation.is_some())
+    let operation = context.and_then(|context| context.operation.as_ref());
+    !takes_part(request.method()) || operation.is_some_and(|operation| operation.scope.is_known())
 }
 
 pub(crate) async fn check<B: MessageBody + 'static>(
@@ -44,5 +45,19 @@ async fn look_closer(
 ) -> Result<(), Refusal> {
     let source = context.map_or(&KeySource::Standard, |context| &context.settings.options.key);
     read_key(source.look_up(request.head()), request).await?.ok_or(Cause::MissingKey)?;
-    Ok(())
+    // Otherwise a layer further in sees `KeyRequired`, and checks the scope.
+    let Some(context) =
+        context.filter(|context| context.settings.options.claims_at(context.marker))
+    else {
+        return Ok(());
+    };
+    // On a marked route no other claim follows, so a login that works at a second try is too late.
+    if let Some(operation) = &context.operation
+        && Idempotent::find(context.marker, request.request()).is_some()
+        && let Some(error) = operation.scope.refusal.take()
+    {
+        return Err(error.into());
+    }
+    let scope = context.settings.scope.find(request.request()).await?;
+    if scope.is_known() { Ok(()) } else { Err(Refusal::for_want_of(&scope, request.request())) }
 }

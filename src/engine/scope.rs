@@ -16,7 +16,7 @@ use futures_util::future::LocalBoxFuture;
 /// The request, as the [`scope`](crate::Builder::scope) closure sees it.
 ///
 /// A scope that comes from [`extensions`](Self::extensions) alone counts as authenticated. Any
-/// other is only the caller's word, and its replays are bound to the first request's
+/// other is unverified, and its replays are bound to the first request's
 /// [credentials](crate::Builder::credential_headers).
 pub struct Caller<'a> {
     request: &'a HttpRequest,
@@ -70,6 +70,8 @@ pub(crate) struct Scope {
     /// Empty for no scope.
     pub(crate) name: String,
     pub(crate) is_verified: bool,
+    /// The extractor's 4xx. It is the answer only on a route that is known not to be public.
+    pub(super) refusal: Cell<Option<Error>>,
 }
 
 impl Scope {
@@ -86,24 +88,26 @@ impl ScopeSource {
         Self::Extractor(Arc::new(move |request| {
             let (name, extraction) =
                 (Arc::clone(&name), T::from_request(request, &mut Payload::None));
-            Box::pin(async move {
-                match extraction.await.map_err(Into::<Error>::into) {
-                    Ok(value) => Ok(name(value)),
-                    Err(error) if error.as_response_error().status_code().is_server_error() => {
-                        log::warn!(
-                            "the `scope_from` extractor answered 5xx; for `ReqData`, use `scope`"
-                        );
-                        Err(error)
-                    }
-                    Err(_) => Ok(None),
-                }
-            })
+            Box::pin(async move { Ok(name(extraction.await.map_err(Into::<Error>::into)?)) })
         }))
     }
 
+    /// Fails if the extractor could not tell who is calling, or asks the caller to come back.
     pub(crate) async fn find(&self, request: &HttpRequest) -> Result<Scope, Error> {
-        let (name, is_verified) = match self {
-            Self::Extractor(extract) => (extract(request).await?, true),
+        let (name, is_verified, refusal) = match self {
+            Self::Extractor(extract) => match extract(request).await {
+                Ok(name) => (name, true, None),
+                Err(error) => match error.as_response_error().status_code().as_u16() {
+                    408 | 425 | 429 => return Err(error),
+                    status @ 500.. => {
+                        log::warn!(
+                            "the `scope_from` extractor answered {status}; if it is a `ReqData`, use `scope`"
+                        );
+                        return Err(error);
+                    }
+                    _ => (None, true, Some(error)),
+                },
+            },
             Self::Closure(name) => {
                 let caller = Caller {
                     request,
@@ -111,11 +115,10 @@ impl ScopeSource {
                     has_read_request: Cell::new(false),
                 };
                 let name = name(&caller);
-                (name, caller.has_read_extensions.get() && !caller.has_read_request.get())
+                (name, caller.has_read_extensions.get() && !caller.has_read_request.get(), None)
             }
         };
-        let name = name.unwrap_or_default();
-        Ok(Scope { name, is_verified })
+        Ok(Scope { name: name.unwrap_or_default(), is_verified, refusal: Cell::new(refusal) })
     }
 
     /// Whether something inside this layer named another caller than `before`.

@@ -14,7 +14,7 @@ use super::{
     outcome::Outcome,
     scope::ScopeSource,
 };
-use crate::{problem::Problem, store::Store};
+use crate::{problem::Problem, record::CredentialHeaders, store::Store};
 
 /// What to do when a request cannot be given the full guarantee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +46,10 @@ pub(crate) struct Options {
     pub(crate) when_store_fails: Fallback,
     pub(crate) max_response_size: usize,
     pub(crate) at_routes_only: bool,
-    pub(crate) credential_headers: Vec<HeaderName>,
-    pub(crate) record_if: Arc<dyn Fn(StatusCode) -> bool + Send + Sync>,
+    pub(crate) credential_headers: CredentialHeaders,
+    pub(crate) fingerprint_headers: Vec<HeaderName>,
+    pub(crate) omit_headers: Vec<HeaderName>,
+    pub(crate) record_if: Option<Arc<dyn Fn(StatusCode) -> bool + Send + Sync>>,
     pub(crate) fingerprint: Option<OnRequest<Vec<u8>>>,
     pub(crate) error_handler: Option<Reshape>,
     pub(crate) observe: Option<Observer>,
@@ -64,19 +66,15 @@ impl Default for Options {
             when_store_fails: Fallback::Refuse,
             max_response_size: 4 << 20,
             at_routes_only: false,
-            credential_headers: ["authorization", "x-api-key"].map(HeaderName::from_static).into(),
-            record_if: Arc::new(is_final),
+            credential_headers: CredentialHeaders::default(),
+            fingerprint_headers: Vec::new(),
+            omit_headers: Vec::new(),
+            record_if: None,
             fingerprint: None,
             error_handler: None,
             observe: None,
         }
     }
-}
-
-/// The exceptions say "come back", and had no effect.
-fn is_final(status: StatusCode) -> bool {
-    let status = status.as_u16();
-    (200..500).contains(&status) && !matches!(status, 401 | 403 | 408 | 425 | 429)
 }
 
 impl Settings {

@@ -13,6 +13,7 @@ use actix_web::{
     Error, HttpMessage,
     dev::{Payload, ServiceRequest},
     error::{ErrorRequestTimeout, PayloadError},
+    http::header::{ContentLength, Header},
     web::{Bytes, BytesMut},
 };
 use futures_util::{Stream, StreamExt, stream};
@@ -22,6 +23,8 @@ use super::settings::Options;
 use crate::{
     fingerprint::{Fingerprint, Head, Streaming},
     operation::limit::LazyTimer,
+    record::Seal,
+    version::Version,
 };
 
 const READ_AHEAD: usize = 1 << 20;
@@ -33,6 +36,8 @@ const TAIL_TIME: Duration = Duration::from_millis(250);
 /// How long a refusal waits for the next chunk, and for all of them.
 const DISCARD_PAUSE: Duration = Duration::from_secs(1);
 const DISCARD_TIME: Duration = Duration::from_secs(30);
+/// How much more is read of a retry that is already too long to match.
+const OVERRUN: u64 = 16 << 20;
 
 /// The start of a body: all of it up to 1 MiB, else a little more than that.
 pub(super) struct Start {
@@ -73,20 +78,35 @@ pub(super) async fn peek(request: &mut ServiceRequest) -> Result<Start, Error> {
     Ok(Start { bytes, is_whole })
 }
 
-/// Reads the body of a retry, for its fingerprint alone.
-pub(super) async fn read_to_end(request: &mut ServiceRequest) -> Result<(), Error> {
-    let mut body = request.take_payload();
-    while body.next().await.transpose().map_err(upload_error)?.is_some() {}
+/// Reads the body of a retry for its fingerprint alone, and stops once it is longer than `limit`.
+pub(super) async fn read_up_to(request: &mut ServiceRequest, limit: u64) -> Result<(), Error> {
+    let (mut body, mut size) = (request.take_payload(), 0);
+    while let Some(chunk) = body.next().await.transpose().map_err(upload_error)? {
+        size += chunk.len() as u64;
+        if size > limit {
+            let ends_soon =
+                ContentLength::parse(request).is_ok_and(|length| length.0 as u64 <= size + OVERRUN);
+            skip(body, if ends_soon { DISCARD_TIME } else { DISCARD_PAUSE }, OVERRUN).await;
+            break;
+        }
+    }
     Ok(())
 }
 
 /// Reads the body of a refused request, within limits. Closing on unread bytes would reset the
 /// connection before the client has read the refusal.
 pub(super) async fn discard(request: &mut ServiceRequest) {
-    let (mut body, started) = (request.take_payload(), Instant::now());
-    while started.elapsed() < DISCARD_TIME
-        && matches!(timeout(DISCARD_PAUSE, body.next()).await, Ok(Some(Ok(_))))
-    {}
+    skip(request.take_payload(), DISCARD_TIME, u64::MAX).await;
+}
+
+async fn skip(mut body: Payload, most_time: Duration, most_bytes: u64) {
+    let (started, mut size) = (Instant::now(), 0);
+    while started.elapsed() < most_time
+        && size < most_bytes
+        && let Ok(Some(Ok(chunk))) = timeout(DISCARD_PAUSE, body.next()).await
+    {
+        size += chunk.len() as u64;
+    }
 }
 
 pub(super) enum Upload {
@@ -98,12 +118,18 @@ impl Upload {
     pub(super) async fn read(
         request: &mut ServiceRequest,
         options: &Options,
-        secret: &[u8],
+        seal: &Seal,
+        version: Version,
     ) -> Result<Self, Error> {
         let Start { bytes, is_whole } = peek(request).await?;
-        let head = Head::new(secret, request.head());
+        let head = Head::new(
+            version,
+            seal.fingerprint_key(),
+            request.head(),
+            &options.fingerprint_headers,
+        );
         let hasher = match &options.fingerprint {
-            _ if !is_whole => Some(head.with_stream()),
+            _ if !is_whole => Some(head.with_stream(&bytes)),
             Some(reduce) => {
                 return Ok(Self::Whole(head.with_custom(&reduce(request.request(), &bytes))));
             }

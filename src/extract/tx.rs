@@ -30,7 +30,7 @@ use crate::{
 /// | answers 2xx or 3xx | commit, with the record if the response is recorded | the response |
 /// | answers 4xx or 5xx | roll back; a 4xx is then recorded on its own | the response |
 /// | panics | roll back | no response |
-/// | lost its lease, or the commit fails | roll back, and the key is released | 500 |
+/// | lost its lease, or the commit fails | roll back | 500; the retry is a recovery |
 /// | gets no answer to the commit | commit with the record, or roll back | 500; a retry finds out |
 ///
 /// ```

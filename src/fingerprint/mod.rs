@@ -2,19 +2,47 @@
 //!
 //! Fingerprints are stored, so any change here needs a new format version.
 
+mod fields;
 mod json;
 mod multipart;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
-use actix_web::{dev::RequestHead, http::header::CONTENT_TYPE};
+use actix_web::{
+    dev::RequestHead,
+    http::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderName},
+};
 use sha2::{Digest, Sha256};
 
 use self::multipart::Form;
-use crate::digest;
+use crate::{digest, version::Version};
 
-/// The first half of a keyed SHA-256.
-pub(crate) type Fingerprint = [u8; 16];
+/// Where a gzip stream says when it was made.
+const GZIP_TIME: Range<usize> = 4..8;
+/// How much longer a form can be when it is built again: its ends, and each boundary.
+const FORM_ROOM: u64 = 128 << 10;
+const PART_ROOM: u64 = 128;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Fingerprint {
+    /// The first half of a keyed SHA-256.
+    pub(crate) digest: [u8; 16],
+    /// A streamed body that is longer than this cannot match.
+    pub(crate) longest_match: u64,
+}
+
+impl Fingerprint {
+    #[inline]
+    fn new(hasher: Sha256, longest_match: u64) -> Self {
+        let digest = digest::finish(hasher);
+        Self { digest: std::array::from_fn(|index| digest[index]), longest_match }
+    }
+
+    fn of_form(form: Form, size: u64) -> Option<Self> {
+        let (hasher, parts) = form.finish()?;
+        Some(Self::new(hasher, size + FORM_ROOM + parts * PART_ROOM))
+    }
+}
 
 /// How the body was read. It is hashed too, so that no rule's output can pass for another's.
 #[derive(Clone, Copy)]
@@ -23,63 +51,111 @@ enum Rule {
     Bytes = b'B',
     Json = b'J',
     Form = b'M',
+    Urlencoded = b'U',
+    Gzip = b'Z',
     Custom = b'C',
 }
 
 /// A request without its body.
 pub(crate) struct Head<'a> {
+    version: Version,
     secret: &'a [u8],
     head: &'a RequestHead,
+    /// The headers that select the operation.
+    selectors: &'a [HeaderName],
     content_type: &'a [u8],
     media_type: Cow<'a, [u8]>,
 }
 
 impl<'a> Head<'a> {
-    pub(crate) fn new(secret: &'a [u8], head: &'a RequestHead) -> Self {
+    pub(crate) fn new(
+        version: Version,
+        secret: &'a [u8],
+        head: &'a RequestHead,
+        selectors: &'a [HeaderName],
+    ) -> Self {
         let content_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         let name = content_type.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
         let media_type = match name.iter().any(u8::is_ascii_uppercase) {
             true => name.to_ascii_lowercase().into(),
             false => name.into(),
         };
-        Self { secret, head, content_type, media_type }
+        Self { version, secret, head, selectors, content_type, media_type }
     }
 
     pub(crate) fn with_whole(&self, body: &[u8]) -> Fingerprint {
-        if *self.media_type == *b"application/json" || self.media_type.ends_with(b"+json") {
+        if self.is_gzip(body) {
+            return self.with(Rule::Gzip, &[&body[..GZIP_TIME.start], &body[GZIP_TIME.end..]]);
+        }
+        let media_type = &*self.media_type;
+        if media_type == b"application/json" || media_type.ends_with(b"+json") {
             if let Some(canonical) = json::canonical(body) {
-                return self.with(Rule::Json, &canonical);
+                return self.with(Rule::Json, &[&canonical]);
             }
+        } else if media_type == b"application/x-www-form-urlencoded" && self.version != Version::One
+        {
+            return self.with(Rule::Urlencoded, &[&fields::canonical(body)]);
         } else if let Some(mut form) = self.form() {
             form.update(body);
-            if let Some(hasher) = form.finish() {
-                return finish(hasher);
+            if let Some(fingerprint) = Fingerprint::of_form(form, body.len() as u64) {
+                return fingerprint;
             }
         }
-        self.with(Rule::Bytes, body)
+        self.with(Rule::Bytes, &[body])
     }
 
     /// For a body that the app has reduced to `essence`.
     pub(crate) fn with_custom(&self, essence: &[u8]) -> Fingerprint {
-        self.with(Rule::Custom, essence)
+        self.with(Rule::Custom, &[essence])
     }
 
-    pub(crate) fn with_stream(&self) -> Streaming {
-        Streaming { bytes: self.start(Rule::Bytes), form: self.form() }
+    /// For a body that begins with `start`. The result is given all of it, `start` included.
+    pub(crate) fn with_stream(&self, start: &[u8]) -> Streaming {
+        match self.is_gzip(start) {
+            true => {
+                Streaming { bytes: self.start(Rule::Gzip), form: None, skip: GZIP_TIME, size: 0 }
+            }
+            false => {
+                Streaming { bytes: self.start(Rule::Bytes), form: self.form(), skip: 0..0, size: 0 }
+            }
+        }
     }
 
-    fn with(&self, rule: Rule, body: &[u8]) -> Fingerprint {
+    fn with(&self, rule: Rule, pieces: &[&[u8]]) -> Fingerprint {
         let mut hasher = self.start(rule);
-        hasher.update(body);
-        finish(hasher)
+        pieces.iter().for_each(|piece| hasher.update(piece));
+        // What was read ahead whole equals no stream, unless it is a form.
+        Fingerprint::new(hasher, 0)
     }
 
     #[inline]
     fn start(&self, rule: Rule) -> Sha256 {
-        let (method, uri) = (self.head.method.as_str(), &self.head.uri);
-        let [method, path, query] =
-            [method, uri.path(), uri.query().unwrap_or_default()].map(str::as_bytes);
-        digest::of_fields(rule as u8, &[self.secret, method, path, query, &self.media_type])
+        let (method, uri) = (self.head.method.as_str().as_bytes(), &self.head.uri);
+        let query = match uri.query().unwrap_or_default().as_bytes() {
+            query if query.is_empty() || self.version == Version::One => Cow::from(query),
+            query => fields::canonical(query).into(),
+        };
+        let fields = [self.secret, method, uri.path().as_bytes(), &query, &self.media_type];
+        let mut hasher = digest::of_fields(rule as u8, &fields);
+        if !self.selectors.is_empty() && self.version != Version::One {
+            let selected = digest::of_headers(b'H', &self.head.headers, self.selectors);
+            hasher.update(selected.unwrap_or_default());
+        }
+        hasher
+    }
+
+    fn is_gzip(&self, body: &[u8]) -> bool {
+        let is_named = |coding: &[u8]| {
+            coding.eq_ignore_ascii_case(b"gzip") || coding.eq_ignore_ascii_case(b"x-gzip")
+        };
+        body.starts_with(&[0x1f, 0x8b])
+            && body.len() >= GZIP_TIME.end
+            && self.version != Version::One
+            && self
+                .head
+                .headers
+                .get(CONTENT_ENCODING)
+                .is_some_and(|value| is_named(value.as_bytes()))
     }
 
     fn form(&self) -> Option<Form> {
@@ -96,23 +172,24 @@ pub(crate) struct Streaming {
     /// Kept for a form too, which may turn out not to parse.
     bytes: Sha256,
     form: Option<Form>,
+    /// The bytes that do not count. They lie in the first chunk, which was read ahead.
+    skip: Range<usize>,
+    size: u64,
 }
 
 impl Streaming {
     pub(crate) fn update(&mut self, chunk: &[u8]) {
-        self.bytes.update(chunk);
+        let skip = std::mem::take(&mut self.skip);
+        self.bytes.update(chunk.get(..skip.start).unwrap_or(chunk));
+        self.bytes.update(chunk.get(skip.end..).unwrap_or_default());
+        self.size += chunk.len() as u64;
         if let Some(form) = &mut self.form {
             form.update(chunk);
         }
     }
 
     pub(crate) fn finish(self) -> Fingerprint {
-        finish(self.form.and_then(Form::finish).unwrap_or(self.bytes))
+        let form = self.form.and_then(|form| Fingerprint::of_form(form, self.size));
+        form.unwrap_or_else(|| Fingerprint::new(self.bytes, self.size))
     }
-}
-
-#[inline]
-fn finish(hasher: Sha256) -> Fingerprint {
-    let digest = digest::finish(hasher);
-    std::array::from_fn(|index| digest[index])
 }

@@ -68,8 +68,8 @@ impl Form {
         }
     }
 
-    /// `None` if the body is not a well-formed form.
-    pub(super) fn finish(self) -> Option<Sha256> {
+    /// With a bound on the number of parts. `None` if the body is not a well-formed form.
+    pub(super) fn finish(self) -> Option<(Sha256, u64)> {
         let _ = self.input.send(self.window.freeze());
         drop(self.input);
         let hasher = match self.parser {
@@ -78,7 +78,9 @@ impl Form {
             MaybeDone::Gone => None,
         };
         // multer can see a closing boundary in a preamble, where the app's parser reads on.
-        hasher.filter(|_| self.progress.get() > 0 || self.room_if_empty.is_some())
+        hasher
+            .zip(Some(self.progress.get()))
+            .filter(|(_, read)| *read > 0 || self.room_if_empty.is_some())
     }
 }
 

@@ -15,6 +15,7 @@ use crate::{
         settings::{Fallback, Options, Settings},
     },
     problem::Problem,
+    record::CredentialHeaders,
     store::{FileStore, Store},
 };
 
@@ -75,7 +76,11 @@ impl<State> Builder<State> {
     }
 
     /// Takes the scope from the app's own authentication extractor, which then runs for replays
-    /// too. It gets no body. Its 4xx means no scope; its 5xx is the answer.
+    /// too. It gets no body.
+    ///
+    /// Its refusal is the answer at a `.wrap(Idempotent)` and under [`RequireKey`](crate::RequireKey);
+    /// take an `Option` of it to let guests through. Before routing, where the route may be public,
+    /// a 408, 425, 429 or 5xx is the answer, and any other 4xx means no scope.
     ///
     /// A missing `ReqData` is a 500, so use [`scope`](Self::scope) for extensions.
     pub fn scope_from<E: FromRequest + 'static, T: ToString>(
@@ -98,9 +103,8 @@ impl<State> Builder<State> {
 
     /// Uses a [`FileStore`] in this directory.
     ///
-    /// The default is a folder in the user's cache directory, named after the executable's path.
-    /// Set this, or a [`store`](Self::store), wherever a deploy moves the executable or replaces
-    /// the container.
+    /// The default is a folder in the user's cache directory, named after the executable's file
+    /// name. Set this, or a [`store`](Self::store), wherever a deploy replaces the container.
     pub fn cache_dir(self, dir: impl Into<PathBuf>) -> Self {
         self.store(FileStore::new(dir))
     }
@@ -137,10 +141,14 @@ impl<State> Builder<State> {
         self
     }
 
-    /// Says which responses are recorded. The default is 2xx, 3xx and 4xx, except 401, 403, 408,
-    /// 425 and 429. A [`Disposition`](crate::Disposition) overrules it.
+    /// Says which responses are recorded. A [`Disposition`](crate::Disposition) overrules it.
+    ///
+    /// The default is 2xx, 3xx, and each 4xx that neither a header nor time can cure: not 401, 403,
+    /// 406 to 408, 411, 412, 415 to 417, 421, 423, 425, 426, 428, 429, 431, or any with
+    /// `Retry-After`. Under [`key_from`](Self::key_from) it is no 4xx. A 5xx that is not recorded
+    /// is an interruption; any other such response frees the key.
     pub fn record_if(mut self, rule: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
-        self.options.record_if = Arc::new(rule);
+        self.options.record_if = Some(Arc::new(rule));
         self
     }
 
@@ -185,13 +193,24 @@ impl<State> Builder<State> {
         self
     }
 
-    /// Names the headers that a retry must repeat where the scope is only the caller's word; see
-    /// [`Caller`]. The default is `Authorization` and `X-Api-Key`.
+    /// Adds request headers that select the operation, such as a tenant or an API version. The same
+    /// key with another value gets 422.
+    pub fn fingerprint_headers(mut self, names: impl IntoIterator<Item = HeaderName>) -> Self {
+        self.options.fingerprint_headers = sorted(names);
+        self
+    }
+
+    /// Names the headers that a retry must repeat where the scope is unverified; see [`Caller`].
+    /// The default is `Authorization`, `X-Api-Key` and `Cookie`.
     pub fn credential_headers(mut self, names: impl IntoIterator<Item = HeaderName>) -> Self {
-        let mut names: Vec<_> = names.into_iter().collect();
-        // Their order must not matter to stored records.
-        names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
-        self.options.credential_headers = names;
+        self.options.credential_headers = CredentialHeaders::new(sorted(names));
+        self
+    }
+
+    /// Keeps these response headers out of the record, such as a request id or a fresh token. Only
+    /// the first response has them.
+    pub fn omit_headers(mut self, names: impl IntoIterator<Item = HeaderName>) -> Self {
+        self.options.omit_headers = names.into_iter().collect();
         self
     }
 
@@ -242,6 +261,13 @@ impl<State> Builder<State> {
         log::info!("idempotency records are kept in {}, for {:?}", store.describe(), options.ttl);
         Ok(Idempotency(Settings { store, scope, options }))
     }
+}
+
+/// Their order must not matter to stored records.
+fn sorted(names: impl IntoIterator<Item = HeaderName>) -> Vec<HeaderName> {
+    let mut names: Vec<_> = names.into_iter().collect();
+    names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    names
 }
 
 transform!(impl<State: HasScope> for Builder<State>, |builder, service| {

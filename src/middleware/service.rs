@@ -10,9 +10,9 @@ use std::{
 
 use actix_service::{Service, forward_ready};
 use actix_web::{
-    Error,
+    Error, HttpMessage,
     body::MessageBody,
-    dev::{ServiceRequest, ServiceResponse},
+    dev::{Extensions, ServiceRequest, ServiceResponse},
 };
 use pin_project_lite::pin_project;
 
@@ -41,20 +41,39 @@ pub(super) enum Kind {
 
 /// One worker's `Idempotency`.
 pub(super) struct Entrance {
-    settings: Rc<Settings>,
+    shared: Rc<RequestContext>,
+    /// Holds `shared`.
+    app_data: Rc<Extensions>,
     /// Then any request may open one.
     has_transactions: bool,
-    /// Then `RequireKey` and the extractor need the settings even without a key.
+    /// Then it counts in the record ids of layers further in, even without a key.
     has_own_key_rules: bool,
 }
 
 impl Entrance {
     pub(super) fn new(settings: &Settings) -> Self {
-        let options = &settings.options;
+        let (options, mut app_data) = (&settings.options, Extensions::new());
+        let shared = Rc::new(RequestContext::shared(Rc::new(settings.clone())));
+        app_data.insert(Rc::clone(&shared));
         Self {
             has_transactions: settings.store.transactions().is_some(),
             has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
-            settings: Rc::new(settings.clone()),
+            shared,
+            app_data: Rc::new(app_data),
+        }
+    }
+
+    fn needs_own_context(&self, request: &ServiceRequest) -> bool {
+        self.has_transactions || (self.has_own_key_rules && takes_part(request.method()))
+    }
+
+    /// Leaves the settings in a request without a key. Middleware further in may add one.
+    fn leave_settings(&self, request: &mut ServiceRequest) {
+        // actix panics on new app data while the request has a clone. Only after routing can it.
+        if request.match_info().unprocessed().is_empty() {
+            request.extensions_mut().insert(Rc::clone(&self.shared));
+        } else {
+            request.add_data_container(Rc::clone(&self.app_data));
         }
     }
 }
@@ -113,10 +132,13 @@ where
 
     forward_ready!(service);
 
-    fn call(&self, request: ServiceRequest) -> Self::Future {
-        let outer = RequestContext::of(request.request());
+    fn call(&self, mut request: ServiceRequest) -> Self::Future {
+        let mut outer = RequestContext::of(request.request());
         let (settings, marker) = match (&self.kind, &outer) {
-            (Kind::Idempotency(entrance), _) => (&entrance.settings, None),
+            (Kind::Idempotency(entrance), _) => {
+                outer.take_if(|outer| outer.is_shared);
+                (&entrance.shared.settings, None)
+            }
             (Kind::Marker(marker), Some(outer)) => (&outer.settings, Some(*marker)),
             (Kind::Marker(_), None) => {
                 self.tell_of_missing_wrap(&request);
@@ -125,11 +147,15 @@ where
             (Kind::RequireKey, _) => return self.require_key(outer, request),
         };
         let mut lookup = settings.options.look_up_key(request.head());
-        if let (Kind::Idempotency(entrance), Lookup::Absent, None) = (&self.kind, &lookup, &outer)
-            && !entrance.has_transactions
-            && !(entrance.has_own_key_rules && takes_part(request.method()))
-        {
-            return self.pass(request);
+        if let Lookup::Absent = lookup {
+            match (&self.kind, &outer) {
+                (_, Some(outer)) if outer.is_shared => return self.pass(request),
+                (Kind::Idempotency(entrance), None) if !entrance.needs_own_context(&request) => {
+                    entrance.leave_settings(&mut request);
+                    return self.pass(request);
+                }
+                _ => {}
+            }
         }
         if !settings.options.claims_at(marker) {
             lookup = Lookup::Absent;

@@ -6,12 +6,13 @@
 use aes_gcm::{AeadInOut, Aes128Gcm, KeyInit};
 use bytes::Bytes;
 use postcard::ser_flavors::Size;
+use serde::Serialize;
 
-use super::{Record, VERSION};
 use crate::{
     digest,
     key::Key,
     store::{Error, RecordId},
+    version::Version,
 };
 
 const KEY: usize = 16;
@@ -30,28 +31,33 @@ impl Seal {
         Self { id, secret }
     }
 
-    pub(crate) fn close(&self, record: &Record<'_>) -> Result<Bytes, Error> {
+    pub(super) fn close(&self, record: &impl Serialize) -> Result<Bytes, Error> {
         let size = postcard::serialize_with_flavor(record, Size::default());
-        let mut sealed = vec![VERSION; 1 + NONCE + size.map_err(Error::unavailable)? + TAG];
+        let mut sealed =
+            vec![Version::CURRENT as u8; 1 + NONCE + size.map_err(Error::unavailable)? + TAG];
         let (nonce, text, tag) = split(&mut sealed)?;
         postcard::to_slice(record, text).map_err(Error::unavailable)?;
         *nonce = rand::random();
         let made = (self.cipher())
-            .encrypt_inout_detached((&*nonce).into(), &self.associated_data(), text.into())
+            .encrypt_inout_detached(
+                (&*nonce).into(),
+                &self.associated_data(Version::CURRENT),
+                text.into(),
+            )
             .map_err(|_| Error::unavailable("the record is too large to seal"))?;
         *tag = made.into();
         Ok(sealed.into())
     }
 
-    /// Returns the plaintext, for [`Record::read`].
-    pub(crate) fn open(&self, sealed: Bytes) -> Result<Bytes, Error> {
-        let mut sealed = Vec::from(sealed);
+    /// Returns the plaintext.
+    pub(crate) fn open(&self, sealed: Bytes) -> Result<(Version, Bytes), Error> {
+        let (version, mut sealed) = (Version::of(&sealed)?, Vec::from(sealed));
         let (nonce, text, tag) = split(&mut sealed)?;
-        let (length, data) = (text.len(), self.associated_data());
+        let (length, data) = (text.len(), self.associated_data(version));
         (self.cipher())
             .decrypt_inout_detached((&*nonce).into(), &data, text.into(), (&*tag).into())
             .map_err(|_| Error::Damaged)?;
-        Ok(Bytes::from(sealed).slice(1 + NONCE..1 + NONCE + length))
+        Ok((version, Bytes::from(sealed).slice(1 + NONCE..1 + NONCE + length)))
     }
 
     pub(crate) fn fingerprint_key(&self) -> &[u8] {
@@ -62,8 +68,8 @@ impl Seal {
         Aes128Gcm::new(&std::array::from_fn::<_, KEY, _>(|index| self.secret[index]).into())
     }
 
-    fn associated_data(&self) -> [u8; 33] {
-        let mut data = [VERSION; 33];
+    fn associated_data(&self, version: Version) -> [u8; 33] {
+        let mut data = [version as u8; 33];
         data[1..].copy_from_slice(self.id.as_bytes());
         data
     }
@@ -72,16 +78,10 @@ impl Seal {
 type Parts<'a> = (&'a mut [u8; NONCE], &'a mut [u8], &'a mut [u8; TAG]);
 
 fn split(sealed: &mut [u8]) -> Result<Parts<'_>, Error> {
-    let [VERSION, rest @ ..] = sealed else {
+    let [_version, rest @ ..] = sealed else {
         return Err(Error::Damaged);
     };
     let (nonce, rest) = rest.split_first_chunk_mut().ok_or(Error::Damaged)?;
     let (text, tag) = rest.split_last_chunk_mut().ok_or(Error::Damaged)?;
     Ok((nonce, text, tag))
-}
-
-impl<'a> Record<'a> {
-    pub(crate) fn read(plaintext: &'a [u8]) -> Result<Self, Error> {
-        postcard::from_bytes(plaintext).map_err(|_| Error::Damaged)
-    }
 }

@@ -1,32 +1,32 @@
 //! What a claim leaves in the store while its handler runs: `version (1)`, then the fingerprint if
 //! that is known. The fingerprint is keyed, so it tells nothing of the request.
 
-use super::VERSION;
-use crate::{fingerprint::Fingerprint, store::Error};
+use crate::{fingerprint::Fingerprint, store::Error, version::Version};
 
-const LENGTH: usize = 1 + size_of::<Fingerprint>();
+const LENGTH: usize = 17;
 
-pub(crate) struct Trace(Option<[u8; LENGTH]>);
+pub(crate) struct Trace {
+    bytes: [u8; LENGTH],
+    length: usize,
+}
 
 impl Trace {
     pub(crate) fn new(fingerprint: Option<Fingerprint>) -> Self {
-        Self(fingerprint.map(|fingerprint| {
-            let mut trace = [VERSION; LENGTH];
-            trace[1..].copy_from_slice(&fingerprint);
-            trace
-        }))
+        let mut bytes = [Version::CURRENT as u8; LENGTH];
+        fingerprint.inspect(|fingerprint| bytes[1..].copy_from_slice(&fingerprint.digest));
+        Self { bytes, length: if fingerprint.is_some() { LENGTH } else { 1 } }
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
-        self.0.as_ref().map_or(&[VERSION], |trace| trace)
+        &self.bytes[..self.length]
     }
 
-    /// Whether this request may be the one that left `earlier`.
-    pub(crate) fn follows(&self, earlier: &[u8]) -> Result<bool, Error> {
-        match earlier {
-            [VERSION] => Ok(true),
-            [VERSION, ..] if earlier.len() == LENGTH => Ok(earlier == self.as_bytes()),
-            _ => Err(Error::Damaged),
+    /// A stored trace's version, and its fingerprint's digest.
+    pub(crate) fn read(stored: &[u8]) -> Result<(Version, Option<[u8; 16]>), Error> {
+        let version = Version::of(stored)?;
+        match &stored[1..] {
+            [] => Ok((version, None)),
+            digest => Ok((version, Some(digest.try_into().map_err(|_| Error::Damaged)?))),
         }
     }
 }

@@ -34,7 +34,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spelling {
     Data,
     Wrap,
@@ -267,6 +267,9 @@ async fn run(request: HttpRequest, mut body: web::Payload, id: i64) -> Result<Ht
     }
     assert!(script.get("panic").is_none(), "the test asked for a panic");
     note("end");
+    if script.get("fail").is_some() {
+        return Err(actix_web::error::ErrorInternalServerError("the test asked for an error"));
+    }
 
     let derived = key.as_ref().map(|key| ["charge", "refund"].map(|label| key.derive(label)));
     let sha = hex::encode(hasher.finalize());
@@ -281,6 +284,9 @@ fn respond(script: &Script, id: i64, mut body: Vec<u8>) -> HttpResponse {
         [("x-tag", "b"), ("x-tag", "a"), ("x-tag", "c"), ("set-cookie", "session=1")]
     {
         response.append_header((name, value));
+    }
+    if script.get("retry-after").is_some() {
+        response.insert_header(("retry-after", "1"));
     }
     if let Some(name) = script.get("disposition") {
         let all = [Disposition::Record, Disposition::Release, Disposition::Unknown];

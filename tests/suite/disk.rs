@@ -155,7 +155,7 @@ async fn damage_is_a_failure_and_never_a_miss() {
 async fn blocked_file_operations_do_not_stall_the_worker() {
     let backend = Backend::file().await;
     let server = backend.process(&[("WORKERS", "1")]).await;
-    let released = server.order("k").doing("status=500").await;
+    let released = server.order("k").doing("status=429").await;
     // Opening a FIFO blocks until the other end is opened.
     let fifo = bucket(backend.dir(), released.header("x-record").unwrap());
     fs::create_dir_all(fifo.parent().unwrap()).unwrap();
@@ -234,7 +234,7 @@ async fn the_sweep_takes_what_has_expired_and_nothing_else() {
     let held = brief.hold(brief.order("held")).await;
     let lasting = tree(backend.dir());
 
-    for script in ["", "size=100000", "disposition=Unknown", "status=500"] {
+    for script in ["", "size=100000", "disposition=Unknown", "status=429"] {
         brief.order(&format!("k{script}")).doing(script).await;
     }
     fs::write(backend.dir().join("locks").join("0".repeat(64)), "").unwrap();
@@ -366,7 +366,7 @@ async fn the_default_syncs_within_a_second() {
 async fn a_disk_that_hangs_after_the_handler_stalls_nothing_and_loses_nothing() {
     let backend = Backend::file().await;
     let id =
-        backend.shop().order("k").doing("status=500").await.header("x-record").unwrap().to_owned();
+        backend.shop().order("k").doing("status=429").await.header("x-record").unwrap().to_owned();
     let lockfile = backend.dir().join("locks").join(id);
     let options = ["-P", lockfile.to_str().unwrap(), "-e", "inject=write:delay_enter=3s"];
     let (server, _) = traced(&backend, &options).await;

@@ -29,11 +29,11 @@ async fn duplicates_wait_and_replay(setup: Setup) {
 
 async fn after_a_release_one_waiter_runs(setup: Setup) {
     let shop = setup.start();
-    let first = shop.hold(shop.order("k").doing("status=500")).await;
+    let first = shop.hold(shop.order("k").doing("status=429")).await;
     let waiters = tokio::spawn(join_all((0..8).map(|_| shop.order("k").into_future())));
     pause(100).await;
     shop.open_gate().await;
-    first.await.unwrap().unwrap().ran(500);
+    first.await.unwrap().unwrap().ran(429);
     let replies = waiters.await.unwrap();
     assert!(replies.iter().all(|reply| reply.status == 201 && reply.body == replies[0].body));
     assert_eq!(shop.runs().await, 2);
@@ -149,10 +149,10 @@ async fn a_waiter_in_the_same_process_does_not_poll() {
 #[actix_web::test]
 async fn a_waiter_whose_client_has_gone_does_not_run() {
     let shop = Server::shop(shop::builder().store(Spy::new()), Spelling::Data);
-    let first = shop.hold(shop.order("left").doing("status=500")).await;
+    let first = shop.hold(shop.order("left").doing("status=429")).await;
     assert_eq!(shop.order("left").doing("timeout=200").await.status, 504);
     shop.open_gate().await;
-    first.await.unwrap().unwrap().ran(500);
+    first.await.unwrap().unwrap().ran(429);
     pause(100).await;
     assert_eq!(shop.runs().await, 1);
 }

@@ -1,4 +1,4 @@
-//! Format version 1, pinned. A failure here means that a deploy would turn retries into second
+//! The stored formats, pinned. A failure here means that a deploy would turn retries into second
 //! orders: add a migration, and never change the fixture.
 
 use std::{path::Path, process::Command};
@@ -8,7 +8,14 @@ use sha2::{Digest, Sha256};
 
 use crate::support::{Backend, Call, Server, Spelling, shop};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1");
+fn copy_of(fixture: &str) -> tempfile::TempDir {
+    let (dir, source) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures"));
+    let copy =
+        Command::new("cp").arg("-rT").arg(Path::new(source).join(fixture)).arg(dir.path()).status();
+    assert!(copy.unwrap().success());
+    dir
+}
 
 /// Each way of storing an operation: its request, and what its handler was told to do.
 fn operations(dir: &Path) -> (Vec<Server>, Vec<(Call, &'static str)>) {
@@ -42,11 +49,73 @@ fn operations(dir: &Path) -> (Vec<Server>, Vec<(Call, &'static str)>) {
     (servers, operations)
 }
 
+/// Requests that the versions judge differently: each as it was first sent, and built again.
+fn respellings(dir: &Path) -> (Vec<Server>, Vec<[Call; 2]>) {
+    let builder = shop::builder().cache_dir(dir).ttl(u64::MAX);
+    let by_header = builder.clone().scope(|caller| caller.header("x-tenant"));
+    let servers = vec![
+        Server::shop(builder, Spelling::Data),
+        Server::shop(by_header.clone(), Spelling::Data),
+        Server::shop(by_header, Spelling::Wrap),
+    ];
+    let [shop, data, wrap] = &servers[..] else { unreachable!() };
+    let mut pairs = Vec::new();
+    for (kind, script) in [("record", ""), ("trace", "disposition=Unknown")] {
+        let call = |shop: &Server, name| {
+            shop.order(&format!("{kind}-{name}")).header("x-tenant", "t").doing(script)
+        };
+        pairs.extend([
+            ["/orders?b=x+y&a=1", "/orders?a=1&b=x%20y"].map(|path| call(shop, "query").to(path)),
+            ["b=x+y&a=1", "a=1&b=x%20y"].map(|body| call(shop, "form").urlencoded(body)),
+            [1, 2].map(|time| call(shop, "gzip").gzipped(time)),
+            ["/orders?a=%6A", "/orders?a=j"]
+                .map(|path| call(shop, "upload").to(path).body(vec![1; 2 << 20])),
+            ["id=1", "id=2"].map(|cookie| call(data, "cookie").header("cookie", cookie)),
+            ["ann.1", "ann.2"].map(|token| call(wrap, "token").user(token)),
+        ]);
+    }
+    (servers, pairs)
+}
+
+#[actix_web::test]
+async fn each_version_is_judged_by_its_own_rules() {
+    const REPLAY: u16 = 0;
+    for (fixture, expected) in [
+        ("v1-rules", [422, 422, 422, 422, REPLAY, REPLAY, 422, 422, 422, 201, 201, 201]),
+        ("v2", [REPLAY, REPLAY, REPLAY, REPLAY, 403, 403, 201, 201, 201, 201, 201, 201]),
+    ] {
+        let dir = copy_of(fixture);
+        let (_servers, pairs) = respellings(dir.path());
+        for (index, ([first, again], expected)) in pairs.into_iter().zip(expected).enumerate() {
+            let reply = again.await;
+            assert_eq!(
+                if reply.is_replay() { REPLAY } else { reply.status },
+                expected,
+                "{fixture} {index}"
+            );
+            match index {
+                ..6 => assert!(first.await.is_replay(), "{fixture} {index}"),
+                _ => drop(first.await.recovered(201)),
+            }
+        }
+    }
+}
+
 #[actix_web::test]
 async fn a_stored_directory_opens_whole() {
-    let dir = tempfile::tempdir().unwrap();
-    assert!(Command::new("cp").arg("-r").arg(FIXTURE).arg(dir.path()).status().unwrap().success());
-    let (_servers, operations) = operations(&dir.path().join("v1"));
+    assert_eq!(
+        bodies_in("v1").await,
+        "d09e0419420697739f41ce64a33aa36bc0dcbb4afb98b29fe7a854920e38c719"
+    );
+    assert_eq!(
+        bodies_in("v2").await,
+        "923784329492b8e5f448d00c429736d2343c4f5da01b587869767f73415c87c8"
+    );
+}
+
+async fn bodies_in(fixture: &str) -> String {
+    let dir = copy_of(fixture);
+    let (_servers, operations) = operations(dir.path());
     let mut bodies = Sha256::new();
     for (call, script) in operations {
         let reply = call.await;
@@ -62,10 +131,7 @@ async fn a_stored_directory_opens_whole() {
             }
         }
     }
-    assert_eq!(
-        hex::encode(bodies.finalize()),
-        "d09e0419420697739f41ce64a33aa36bc0dcbb4afb98b29fe7a854920e38c719"
-    );
+    hex::encode(bodies.finalize())
 }
 
 #[actix_web::test]

@@ -48,7 +48,7 @@ async fn through_proxy(
 async fn a_holder_that_lost_its_lease_leaves_its_successor_alone(backend: Backend) {
     let (frozen, next) = (backend.process(&[]).await, backend.shop());
     let mut stale = Vec::new();
-    for (key, script) in [("done", ""), ("running", ""), ("released", "status=500")] {
+    for (key, script) in [("done", ""), ("running", ""), ("released", "status=429")] {
         stale.push(frozen.hold(frozen.order(key).doing(script)).await);
     }
     frozen.signal(Signal::STOP);

@@ -9,6 +9,7 @@ mod client;
 #[cfg(feature = "testing")]
 mod conformance;
 mod crash;
+mod defaults;
 mod disk;
 mod duplicates;
 mod ecosystem;
@@ -17,6 +18,7 @@ mod failures;
 mod formats;
 #[cfg(any(feature = "redis", feature = "postgres"))]
 mod leases;
+mod logins;
 mod placement;
 #[cfg(feature = "postgres")]
 mod postgres;

@@ -34,8 +34,8 @@ async fn with_attribute(request: HttpRequest, body: web::Payload) -> Result<Http
 
 #[actix_web::test]
 async fn guards_come_before_a_wrapped_marker() {
-    // The outer position sees no caller, the caller's word, or nothing at all.
-    for builder in [builder(), by_header(), builder().at_routes_only()] {
+    // The outer layer sees no caller, a header, or nothing at all.
+    for builder in [builder(), by_header().credential_headers([]), builder().at_routes_only()] {
         let shop = Server::of(move || {
             let api = web::scope("/api").wrap(from_fn(authenticate)).service(with_attribute);
             App::new().wrap(builder.clone()).service(api)
@@ -93,7 +93,7 @@ async fn authentication_on_the_wrong_side_neither_leaks_nor_repeats() {
 }
 
 #[actix_web::test]
-async fn a_scope_that_is_the_callers_word_is_bound_to_the_credentials() {
+async fn an_unverified_scope_is_bound_to_the_credentials() {
     for builder in [by_header(), builder().scope(|_| Some("all"))] {
         let shop = Server::shop(builder, Spelling::Data);
         let call = shop.order("k").header("x-tenant", "t");
@@ -106,6 +106,8 @@ async fn a_scope_that_is_the_callers_word_is_bound_to_the_credentials() {
         for other in others {
             let refusal = other.await.refused(403, "credentials_changed");
             assert!(refusal.json()["detail"].as_str().unwrap().contains("already run"));
+            let id = refusal.header("x-record").unwrap();
+            assert!(logs::has(Level::Warn, &[id, "`scope_from`", "`credential_headers([])`"]));
         }
         call.header("cookie", "a=1").await.replays(&first);
         assert_eq!(shop.runs().await, 1);
@@ -122,7 +124,7 @@ async fn a_scope_that_is_the_callers_word_is_bound_to_the_credentials() {
 }
 
 #[actix_web::test]
-async fn the_callers_word_never_opens_an_authenticated_record() {
+async fn an_unverified_scope_never_opens_an_authenticated_record() {
     let either = builder().scope(|caller| {
         let user = caller.extensions().get::<shop::User>().map(|user| user.0.clone());
         user.or_else(|| caller.header("x-tenant"))
@@ -245,6 +247,7 @@ async fn require_key_without_a_marker_is_logged() {
     let shop = Server::of(move || {
         App::new()
             .wrap(builder.clone())
+            .wrap(from_fn(authenticate))
             .service(web::resource("/forgot").wrap(RequireKey).to(handle))
     });
     shop.order("k").to("/forgot").await.ran(201);

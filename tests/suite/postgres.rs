@@ -89,7 +89,7 @@ async fn tx_rolls_a_5xx_back() {
     let database = Database::new().await;
     for (shop, key) in &database.shops() {
         shop.order(key).to("/tx").doing("status=500").await.ran(500);
-        database.has_only(&shop.order(key).to("/tx").await.ran(201)).await;
+        database.has_only(&shop.order(key).to("/tx").await.recovered(201)).await;
     }
 }
 
@@ -122,11 +122,13 @@ async fn a_failed_commit_is_never_the_handlers_success() {
     for (shop, key) in &database.shops() {
         // A deferred constraint, an ignored error, a failed savepoint, and a `Tx` given away.
         for script in ["orphan", "swallow", "swallow savepoint", "leak"] {
-            for call in [shop.order(&format!("{key}{}", script.replace(' ', "-"))), shop.unkeyed()]
-            {
+            let keyed = shop.order(&format!("{key}{}", script.replace(' ', "-")));
+            for (call, is_told) in [(keyed, true), (shop.unkeyed(), false)] {
                 let failed = call.clone().to("/tx").doing(script).await.ran(500);
                 assert_eq!(failed.header("location"), None);
-                database.has_only(&call.to("/tx").await.ran(201)).await;
+                let retry = call.to("/tx").await;
+                assert_eq!(retry.json()["recovery"], is_told);
+                database.has_only(&retry).await;
             }
         }
     }

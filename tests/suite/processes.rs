@@ -4,8 +4,9 @@ use std::{fs, process::Command};
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
+use sha2::{Digest, Sha256};
 
-use crate::support::{Backend, Process, pause, reset, test_server};
+use crate::support::{Backend, Process, copy_of_test_server, pause, reset, test_server};
 
 on_stores!([file, redis, postgres] [
     copies_sent_to_three_processes_run_once,
@@ -26,7 +27,7 @@ async fn copies_sent_to_three_processes_run_once(backend: Backend) {
         };
         // Each of these runs and releases, so lockfiles are deleted while others race for them.
         if round % 4 == 0 {
-            assert!(copies("status=500").await.iter().all(|reply| reply.status == 500));
+            assert!(copies("status=429").await.iter().all(|reply| reply.status == 429));
         }
         let replies = copies("").await;
         assert!(replies.iter().all(|reply| reply.status == 201 && reply.body == replies[0].body));
@@ -85,7 +86,7 @@ async fn a_handler_that_blocks_its_worker_keeps_its_claim(backend: Backend) {
 }
 
 #[actix_web::test]
-async fn the_default_store_is_shared_by_workers_and_restarts_but_not_programs() {
+async fn the_default_store_is_shared_by_workers_restarts_and_releases() {
     let home = tempfile::tempdir().unwrap();
     let start = async |mut command: Command| {
         Process::start(
@@ -101,8 +102,31 @@ async fn the_default_store_is_shared_by_workers_and_restarts_but_not_programs() 
     drop(server);
     start(test_server()).await.order("k").await.replays(&replies[0]);
 
-    // Even one of the same name.
-    let other = crate::support::copy_of_test_server(home.path());
-    start(Command::new(other)).await.order("k").await.ran(201);
-    assert_eq!(fs::read_dir(home.path().join(".cache/actix-web-idempotency")).unwrap().count(), 2);
+    let moved = copy_of_test_server(home.path());
+    start(Command::new(&moved)).await.order("k").await.replays(&replies[0]);
+    let renamed = home.path().join("another");
+    fs::rename(moved, &renamed).unwrap();
+    start(Command::new(renamed)).await.order("k").await.ran(201);
+}
+
+#[actix_web::test]
+async fn the_default_folder_of_version_1_stays_the_store() {
+    let (home, release) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let program = copy_of_test_server(release.path());
+    let digest = hex::encode(&Sha256::digest(program.to_str().unwrap())[..8]);
+    let folder = home.path().join(format!("actix-web-idempotency/test_server-{digest}"));
+    let earlier = Process::start(test_server().env("STORE", folder)).await;
+    let first = earlier.order("k").await.ran(201);
+    let held = earlier.hold(earlier.order("held")).await;
+
+    let start = async |mut command: Command| {
+        Process::start(command.env("XDG_CACHE_HOME", home.path())).await
+    };
+    start(Command::new(program)).await.order("k").await.replays(&first);
+    let moved = start(test_server()).await;
+    moved.order("k").await.replays(&first);
+    let waiter = tokio::spawn(moved.order("held").into_future());
+    pause(100).await;
+    earlier.open_gate().await;
+    waiter.await.unwrap().replays(&held.await.unwrap().unwrap());
 }

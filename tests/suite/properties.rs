@@ -25,6 +25,7 @@ use crate::support::{Spy, form, shop};
 #[derive(Clone)]
 struct Request {
     key: Vec<u8>,
+    query: String,
     media_type: String,
     body: Vec<u8>,
     chunk_size: usize,
@@ -33,7 +34,14 @@ struct Request {
 
 fn request(media_type: &str, body: impl Into<Vec<u8>>) -> Request {
     let (media_type, body) = (media_type.to_owned(), body.into());
-    Request { key: b"k".into(), media_type, body, chunk_size: usize::MAX, script: "" }
+    Request {
+        key: b"k".into(),
+        query: String::new(),
+        media_type,
+        body,
+        chunk_size: usize::MAX,
+        script: "",
+    }
 }
 
 /// The status of each request, with 0 for a replay.
@@ -44,8 +52,9 @@ fn send(store: &Arc<Spy>, requests: impl IntoIterator<Item = Request>) -> Vec<u1
                 .wrap(shop::builder().scope(|_| Some("all")).store(store.clone()))
                 .default_service(web::to(shop::handle));
         let (app, mut statuses) = (init_service(app).await, Vec::new());
-        for Request { key, media_type, body, chunk_size, script } in requests {
+        for Request { key, query, media_type, body, chunk_size, script } in requests {
             let head = TestRequest::post()
+                .uri(&format!("/?{query}"))
                 .insert_header(("idempotency-key", HeaderValue::from_bytes(&key).unwrap()))
                 .insert_header(("content-type", media_type))
                 .insert_header(("x-do", script));
@@ -156,6 +165,40 @@ fn form_request(boundary: &str, parts: &[(String, Vec<u8>)]) -> Request {
     request(&format!("multipart/form-data; boundary=\"{boundary}\""), form(boundary, parts))
 }
 
+type Field = (Vec<u8>, Option<Vec<u8>>);
+
+/// From a small alphabet of bytes that mean something in a query.
+fn field() -> impl Strategy<Value = Field> {
+    let text = |least| vec(proptest::sample::select(&b"ab +%&=2\xfe\xff"[..]), least..3);
+    (text(1), proptest::option::of(text(0)))
+}
+
+fn has_repeat(fields: &[Field]) -> bool {
+    fields.iter().enumerate().any(|(index, field)| fields[..index].iter().any(|f| f.0 == field.0))
+}
+
+/// With random escapes, as a query or as a form.
+fn fields_request(fields: &[Field], is_query: bool, random: &mut StdRng) -> Request {
+    let mut escape = |text: &[u8], is_value| {
+        String::from_iter(text.iter().map(|&byte| match (byte, random.random_range(0..3)) {
+            (b' ', 0) => "+".to_owned(),
+            (b'=', 0) if is_value => "=".to_owned(),
+            (b'a' | b'b' | b'2', 0) => char::from(byte).to_string(),
+            (_, 1) => format!("%{byte:02x}"),
+            _ => format!("%{byte:02X}"),
+        }))
+    };
+    let written = fields.iter().map(|(name, value)| match value {
+        Some(value) => format!("{}={}", escape(name, false), escape(value, true)),
+        None => escape(name, false),
+    });
+    let text = Vec::from_iter(written).join("&");
+    match is_query {
+        true => Request { query: text, ..request("text/plain", "") },
+        false => request("application/x-www-form-urlencoded", text),
+    }
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
@@ -196,6 +239,25 @@ proptest! {
         order.rotate_left(1);
         for changed in [head, data, order, parts[1..].to_vec()] {
             prop_assert_eq!(is_same(first.clone(), form_request(&boundaries[0], &changed)), parts == changed);
+        }
+    }
+
+    #[test]
+    fn fields_match_exactly_when_they_mean_the_same(fields in vec(field(), 1..5), new in field(), place: Index, is_query: bool, seed: u64) {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let [mut shuffled, mut name, mut value, mut added] = [(); 4].map(|()| fields.clone());
+        shuffled.shuffle(random);
+        added.push(new.clone());
+        (place.get_mut(&mut name).0, place.get_mut(&mut value).1) = new;
+        let meaning = |mut fields: Vec<Field>| {
+            if !has_repeat(&fields) {
+                fields.sort();
+            }
+            fields
+        };
+        for other in [fields.clone(), shuffled, name, value, added, fields[1..].to_vec()] {
+            let (first, retry) = (fields_request(&fields, is_query, random), fields_request(&other, is_query, random));
+            prop_assert_eq!(is_same(first, retry), meaning(fields.clone()) == meaning(other));
         }
     }
 

@@ -55,7 +55,7 @@ async fn a_cluster_of_three() {
 
     let url = format!("redis://{}", addresses[0]);
     assert!(RedisStore::connect(&url).await.unwrap_err().to_string().contains("connect_cluster"));
-    logs::capture();
+    let _ = logs::capture();
     cli(&nodes[2], &["config", "set", "maxmemory-policy", "volatile-ttl"]);
     let store =
         RedisStore::connect_cluster([url]).await.unwrap().lease(std::time::Duration::from_secs(1));

@@ -116,7 +116,7 @@ async fn a_bad_key_is_refused(setup: Setup) {
         let refusal = shop.order(key).await.refused(400, "invalid_key");
         assert!(refusal.json()["detail"].as_str().unwrap().contains(cause));
     }
-    let twice = shop.order("k").request().header("idempotency-key", "k");
+    let twice = shop.order("k").request().header("idempotency-key", "l");
     Reply::of(twice).await.unwrap().refused(400, "invalid_key");
     shop.unkeyed().to("/strict").await.refused(400, "missing_key");
 
@@ -125,16 +125,24 @@ async fn a_bad_key_is_refused(setup: Setup) {
         assert_eq!(call.body(vec![0; 5 << 20]).status_line(usize::MAX).await, "HTTP/1.1 400");
     }
     assert_eq!(shop.runs().await, 0);
-    shop.order("k").to("/strict").await.ran(201);
+    let first = shop.order("k").to("/strict").await.ran(201);
+    let repeated = shop.order("k").to("/strict").request().header("idempotency-key", "k");
+    Reply::of(repeated).await.unwrap().replays(&first);
     shop.unkeyed().to("/strict").method("GET").await.ran(201);
 }
 
 async fn only_final_statuses_are_recorded(setup: Setup) {
     let shop = setup.start();
     let cases = [400, 404, 409, 422].map(|status| (status, "", true)).into_iter();
-    let cases = cases.chain([401, 403, 408, 425, 429, 500, 503].map(|status| (status, "", false)));
-    let cases =
-        cases.chain([(500, "disposition=Record", true), (200, "disposition=Release", false)]);
+    let curable =
+        [401, 403, 406, 407, 408, 411, 412, 415, 416, 417, 421, 423, 425, 426, 428, 429, 431];
+    let cases = cases.chain(curable.map(|status| (status, "", false))).chain([
+        (409, "retry-after", false),
+        (202, "retry-after", true),
+        (500, "disposition=Record", true),
+        (500, "disposition=Release", false),
+        (200, "disposition=Release", false),
+    ]);
     for (status, extra, is_recorded) in cases {
         let call = shop.order(&format!("{status}{extra}"));
         let first = call.clone().doing(&format!("status={status} {extra}")).await.ran(status);
@@ -143,7 +151,7 @@ async fn only_final_statuses_are_recorded(setup: Setup) {
             false => call.body("[\"even another request\"]").await.ran(201),
         };
     }
-    assert_eq!(shop.runs().await, 13 + 8);
+    assert_eq!(shop.runs().await, 26 + 20);
 }
 
 async fn a_body_that_is_not_kept_never_runs_again(setup: Setup) {

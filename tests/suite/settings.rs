@@ -169,7 +169,7 @@ async fn observe_gets_every_outcome_once() {
         shop.order("k").doing("panic").try_send().await.err().unwrap();
         count(3).await;
         for call in [
-            shop.order("k").doing("status=500"),
+            shop.order("k").doing("status=429"),
             shop.order("k").doing("as=events"),
             shop.order(""),
             shop.order("k").to("/unmarked"),
@@ -202,7 +202,7 @@ async fn observe_gets_every_outcome_once() {
 #[actix_web::test]
 async fn a_derived_key_is_stable_and_distinct() {
     let shop = Server::shop(builder(), Spelling::Data);
-    let call = shop.order("k").to("/orders/7/pay").doing("status=500");
+    let call = shop.order("k").to("/orders/7/pay").doing("status=429");
     let derived =
         async |call: crate::support::Call| call.await.json()["derived"].as_array().unwrap().clone();
     let first = derived(call.clone()).await;

@@ -1,6 +1,7 @@
 //! The default store: records in cacache, claims in lockfiles.
 
 mod cache;
+mod default_folder;
 mod directory;
 mod flush;
 mod line;
@@ -11,7 +12,7 @@ mod protocol;
 mod sweep;
 
 use std::{
-    env, fmt,
+    fmt,
     path::PathBuf,
     sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
@@ -19,7 +20,6 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 
 use self::{directory::Directory, flush::Durability, lockfile::Lockfile, protocol::Found};
 use super::{Claim, Error, Hold, RecordId, Store, StoreFuture, expiry};
@@ -58,15 +58,9 @@ impl FileStore {
         self
     }
 
-    /// A store in the user's cache directory, named after the executable's whole path: two
-    /// programs called `server` must not see each other's responses.
+    /// A store in the user's cache directory.
     pub(crate) fn for_this_program() -> Result<Self, Error> {
-        let cache = dirs::cache_dir().ok_or_else(|| Error::unavailable("the user has no home"))?;
-        let program = env::current_exe()?;
-        let name = program.file_stem().unwrap_or_default().to_string_lossy();
-        let digest = Sha256::digest(program.as_os_str().as_encoded_bytes());
-        let folder = format!("{name}-{}", hex::encode(&digest[..8]));
-        Ok(Self::new(cache.join("actix-web-idempotency").join(folder)))
+        Ok(Self::new(default_folder::find()?))
     }
 
     fn directory(&self) -> Result<&Arc<Directory>, Error> {

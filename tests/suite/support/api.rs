@@ -120,6 +120,18 @@ impl Call {
             .body(form(boundary, &parts))
     }
 
+    pub(crate) fn urlencoded(self, body: &str) -> Self {
+        self.header("content-type", "application/x-www-form-urlencoded").body(body.to_owned())
+    }
+
+    /// Stored, not compressed, so that the size stays.
+    pub(crate) fn gzipped(self, time: u32) -> Self {
+        let mut gzip =
+            flate2::GzBuilder::new().mtime(time).write(Vec::new(), flate2::Compression::none());
+        std::io::Write::write_all(&mut gzip, &self.body).unwrap();
+        self.header("content-encoding", "gzip").body(gzip.finish().unwrap())
+    }
+
     pub(crate) fn request(&self) -> reqwest::RequestBuilder {
         let request = self.api.client.request(self.method.clone(), self.api.url(&self.path));
         let request =
@@ -144,7 +156,10 @@ impl Call {
     pub(crate) async fn write(&self, length: usize) -> std::io::Result<TcpStream> {
         let mut head = format!("{} {} HTTP/1.1\r\nhost: shop\r\n", self.method, self.path);
         head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
-        head += &format!("content-length: {}\r\n\r\n", self.body.len());
+        if !self.headers.contains_key("transfer-encoding") {
+            head += &format!("content-length: {}\r\n", self.body.len());
+        }
+        head += "\r\n";
         let mut socket = TcpStream::connect(self.api.address).await?;
         socket
             .write_all(&[head.as_bytes(), &self.body[..length.min(self.body.len())]].concat())

@@ -1,10 +1,15 @@
-//! What this process has logged, across all tests.
+//! What each test has logged. A test is known by its runtime, and its servers' workers join it.
 
-use std::sync::Mutex;
+use std::{cell::Cell, sync::Mutex};
 
 use log::{Level, Log, Metadata, Record};
+use tokio::runtime::{Handle, Id};
 
-static LINES: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
+static LINES: Mutex<Vec<(Option<Id>, Level, String)>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static JOINED: Cell<Option<Id>> = const { Cell::new(None) };
+}
 
 struct Capture;
 
@@ -15,21 +20,29 @@ impl Log for Capture {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            LINES.lock().unwrap().push((record.level(), record.args().to_string()));
+            LINES.lock().unwrap().push((test(), record.level(), record.args().to_string()));
         }
     }
 
     fn flush(&self) {}
 }
 
-pub(crate) fn capture() {
+fn test() -> Option<Id> {
+    JOINED.get().or_else(|| Some(Handle::try_current().ok()?.id()))
+}
+
+/// Returns a call that makes its thread's lines this test's.
+pub(crate) fn capture() -> impl Fn() + Clone + Send + 'static {
     if log::set_logger(&Capture).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }
+    let test = test();
+    move || JOINED.set(test)
 }
 
-/// Whether one line at this level has all of these.
+/// Whether one of this test's lines at this level has all of these.
 pub(crate) fn has(level: Level, parts: &[&str]) -> bool {
-    let lines = LINES.lock().unwrap();
-    lines.iter().any(|line| line.0 == level && parts.iter().all(|part| line.1.contains(part)))
+    let (lines, test) = (LINES.lock().unwrap(), test());
+    let mut own = lines.iter().filter(|line| line.0 == test && line.1 == level);
+    own.any(|line| parts.iter().all(|part| line.2.contains(part)))
 }

@@ -26,14 +26,21 @@ impl Server {
         Self::listen(move |state| app().app_data(state).configure(shop::controls))
     }
 
+    /// For an app that hides `/runs`.
+    pub(crate) fn runs_so_far(&self) -> usize {
+        self.state.runs.load(std::sync::atomic::Ordering::SeqCst)
+    }
+
     fn listen<T: Factory>(
         app: impl Fn(web::Data<State>) -> App<T> + Clone + Send + 'static,
     ) -> Self {
-        logs::capture();
+        let join_log = logs::capture();
         let (listener, state) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), web::Data::<State>::default());
         let (api, shared) = (Api::new(listener.local_addr().unwrap()), web::Data::clone(&state));
-        let server = HttpServer::new(move || app(shared.clone())).workers(2).disable_signals();
+        let server = HttpServer::new(move || (join_log(), app(shared.clone())).1)
+            .workers(2)
+            .disable_signals();
         let server = server.listen(listener).unwrap().run();
         let handle = server.handle();
         std::thread::spawn(|| rt::System::new().block_on(server));
