@@ -1,6 +1,6 @@
 //! The file store: percentiles and loads that do not fit criterion's model of one repeated call.
 //!
-//! Name the parts to run: `window`, `waiter`, `durable`, `scale` (a million records; minutes).
+//! Name the parts to run: `window`, `waiter`, `durable`, `churn`, `scale` (a million records; minutes).
 
 mod support;
 
@@ -19,6 +19,8 @@ use actix_web_idempotency::{
 };
 use support::{builder, call, fresh_key, keyed, order, print_load, print_percentiles};
 
+const SCALE_TTL: Duration = Duration::from_secs(180);
+
 static RETURNED: Mutex<Option<Instant>> = Mutex::new(None);
 static WINDOWS: Mutex<Vec<Duration>> = Mutex::new(Vec::new());
 
@@ -27,7 +29,7 @@ struct WindowEnd;
 
 impl log::Log for WindowEnd {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.level() == log::Level::Trace && metadata.target().ends_with("file::protocol")
+        metadata.level() == log::Level::Trace && metadata.target().ends_with("file::keys")
     }
 
     fn log(&self, record: &log::Record<'_>) {
@@ -53,6 +55,7 @@ async fn app(store: impl Store) -> impl support::App {
         .wrap(builder().ttl(86400).store(store))
         .service(web::resource("/orders").app_data(Idempotent).post(order))
         .service(web::resource("/brief").app_data(Idempotent.ttl(1)).post(order))
+        .service(web::resource("/scale").app_data(Idempotent.ttl(SCALE_TTL)).post(order))
         .service(web::resource("/slow").app_data(Idempotent).post(slow_order));
     init_service(app).await
 }
@@ -80,10 +83,18 @@ async fn waiter(name: &str, store: impl Store) {
 }
 
 async fn durable(dir: &Path) {
-    let app = app(FileStore::new(dir).durable(true)).await;
-    for concurrency in [1, 32] {
-        let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
-        print_load(&format!("durable, {concurrency} at once"), 4000, concurrency, first).await;
+    for is_durable in [true, false] {
+        let app = app(FileStore::new(dir).durable(is_durable)).await;
+        for concurrency in [1, 32] {
+            let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
+            print_load(
+                &format!("durable({is_durable}), {concurrency} at once"),
+                8000,
+                concurrency,
+                first,
+            )
+            .await;
+        }
     }
 }
 
@@ -91,34 +102,45 @@ async fn scale(dir: &Path) {
     let (app, mut stored) = (app(FileStore::new(dir)).await, 0);
     let send =
         async |path, key: usize| call(&app, keyed(path, &key.to_string()).to_request()).await;
-    let measure = async |name: &str, stored: usize| {
-        let replay = async |_| send("/orders", rand::random_range(0..stored)).await;
-        print_load(&format!("{name}, replay"), 200_000, 32, replay).await;
-        let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
-        print_load(&format!("{name}, first"), 20_000, 32, first).await;
-    };
+    let first_expiry = Instant::now() + SCALE_TTL;
     for target in [10_000, 1_000_000] {
-        print_load("filling", target - stored, 32, async |n| send("/orders", stored + n).await)
+        print_load("filling", target - stored, 32, async |n| send("/scale", stored + n).await)
             .await;
         stored = target;
         let _ = std::process::Command::new("sync").status();
-        // Holding the sweep's lock keeps it from running, as another process's turn would.
-        let turn = fs::File::create(dir.join("sweep.lock")).unwrap();
-        turn.lock().unwrap();
-        measure(&format!("{stored} records"), stored).await;
-        if stored == 1_000_000 {
-            assert_eq!(fs::read_dir(dir.join("locks")).unwrap().count(), 0, "lockfiles are left");
-            println!("disk per record: {} bytes", disk_use(dir) / (stored as u64 + 40_000));
-            print_load("filling, to expire", 100_000, 32, async |n| send("/brief", n).await).await;
-            turn.unlock().unwrap();
-            while turn.try_lock().is_ok() {
-                turn.unlock().unwrap();
-                sleep(Duration::from_millis(100)).await;
-            }
-            measure("during a sweep", stored).await;
-            assert!(turn.try_lock().is_err(), "the sweep ended before the measurement");
-        }
+        let replay = async |_| send("/scale", rand::random_range(0..stored)).await;
+        print_load(&format!("{stored} records, replay"), 200_000, 32, replay).await;
+        let first = async |_| call(&app, keyed("/scale", &fresh_key()).to_request()).await;
+        print_load(&format!("{stored} records, first"), 20_000, 32, first).await;
     }
+    assert!(Instant::now() < first_expiry, "records expired too early");
+    let last_expiry = Instant::now() + SCALE_TTL;
+    println!("disk per record: {} bytes", disk_use(dir) / (stored as u64 + 40_000));
+    while files(&dir.join("due")) > 0 {
+        sleep(Duration::from_secs(1)).await;
+    }
+    println!(
+        "{} files left, {:.0?} after the last expiry",
+        files(&dir.join("index-v5")),
+        last_expiry.elapsed()
+    );
+}
+
+/// First requests at full speed, with a TTL of a second.
+async fn churn(dir: &Path) {
+    let app = app(FileStore::new(dir)).await;
+    for _ in 0..6 {
+        let first = async |_| call(&app, keyed("/brief", &fresh_key()).to_request()).await;
+        print_load("churn", 100_000, 32, first).await;
+        println!("{} files", files(&dir.join("index-v5")));
+    }
+}
+
+fn files(path: &Path) -> usize {
+    let children = fs::read_dir(path).into_iter().flatten().flatten();
+    children
+        .map(|child| if child.file_type().unwrap().is_dir() { files(&child.path()) } else { 1 })
+        .sum()
 }
 
 fn disk_use(path: &Path) -> u64 {
@@ -143,6 +165,9 @@ async fn main() {
     }
     if wants("durable") {
         durable(&dir("durable")).await;
+    }
+    if wants("churn") {
+        churn(&dir("churn")).await;
     }
     if wants("scale") {
         scale(&dir("scale")).await;

@@ -1,4 +1,4 @@
-//! The server that `docs/performance.md` measures: `bench_server bare|memory|redis|file|durable`.
+//! The server that `docs/performance.md` measures: `bench_server bare|memory|redis|file|unsynced`.
 //!
 //! It serves `POST /orders` on `127.0.0.1:$PORT`, scoped by `X-User`, with `$REDIS_URL` or
 //! `$CACHE_DIR`. `$WORKERS` defaults to one.
@@ -38,12 +38,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
         Some("memory") => builder.store(MemoryStore::shared()),
         Some("redis") => builder.store(RedisStore::connect(env::var("REDIS_URL")?).await?),
         Some("file") => builder.cache_dir(env::var("CACHE_DIR")?),
-        Some("durable") => builder.store(FileStore::new(env::var("CACHE_DIR")?).durable(true)),
+        Some("unsynced") => builder.store(FileStore::new(env::var("CACHE_DIR")?).durable(false)),
         Some("bare") => {
             let server = HttpServer::new(|| App::new().configure(routes));
             return Ok(server.workers(workers).bind(address)?.run().await?);
         }
-        _ => return Err("usage: bench_server bare|memory|redis|file|durable".into()),
+        _ => return Err("usage: bench_server bare|memory|redis|file|unsynced".into()),
     };
     let server = HttpServer::new(move || App::new().wrap(builder.clone()).configure(routes));
     Ok(server.workers(workers).bind(address)?.run().await?)

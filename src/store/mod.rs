@@ -25,6 +25,7 @@
 //! # });
 //! ```
 
+mod batch;
 #[cfg(feature = "testing")]
 pub mod conformance;
 mod contract;

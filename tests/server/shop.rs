@@ -68,7 +68,7 @@ pub(crate) async fn open_store(place: &str, lease: Duration) -> Arc<dyn Store> {
             let pool = sqlx::PgPool::connect(place).await.unwrap();
             Arc::new(store::PostgresStore::new(pool).await.unwrap().lease(lease))
         }
-        Some(("durable", dir)) => Arc::new(store::FileStore::new(dir).durable(true)),
+        Some(("unsynced", dir)) => Arc::new(store::FileStore::new(dir).durable(false)),
         Some(_) => panic!("no store for {place} with a lease of {lease:?}"),
         None => Arc::new(store::FileStore::new(place)),
     }

@@ -17,8 +17,8 @@ use rustix::{
 use sha1::{Digest, Sha1};
 
 use crate::support::{
-    Backend, Process, copy_of_test_server, pause, stored_files, test_server, tree, unprivileged,
-    until,
+    Backend, Process, copy_of_test_server, pause, run, stored, stored_files, test_server, tree,
+    unprivileged, until,
 };
 
 /// Makes the process's writes fail past this size, as on a full disk.
@@ -65,7 +65,7 @@ async fn a_full_disk_refuses_new_keys_and_loses_no_response() {
 async fn a_kill_in_the_middle_of_a_record_is_an_interruption() {
     let backend = Backend::file().await;
     let server = backend.process(&[]).await;
-    limit_files(&server, Some(600));
+    limit_files(&server, Some(400));
     server.order("small").await.ran(201);
     server.order("large").doing("size=100000").await.ran(201);
     drop(server);
@@ -101,7 +101,7 @@ async fn a_read_only_directory_refuses_and_recovers() {
     server.order("new").await.replays(&new);
     set_mode("index-v5", 0o700);
     server.order("new").await.replays(&new);
-    assert_eq!(stored_files(&store.join("locks")), [] as [PathBuf; 0]);
+    assert_eq!(tree(&store.join("locks")), [] as [PathBuf; 0]);
     assert_eq!(server.runs().await, 2);
 }
 
@@ -200,7 +200,7 @@ async fn nothing_is_readable_in_the_store_or_the_log() {
     let output = server.output();
     let mut texts: Vec<_> =
         output.lines().filter(|line| line.starts_with('[')).map(Vec::from).collect();
-    for file in stored_files(backend.dir()) {
+    for file in tree(backend.dir()).iter().filter(|path| path.is_file()) {
         let content = fs::read(file).unwrap();
         let decoded = content
             .split(|&byte| byte == b'"')
@@ -232,15 +232,13 @@ async fn the_sweep_takes_what_has_expired_and_nothing_else() {
     let (shop, brief) = (backend.shop(), backend.process(&[("TTL", "1")]).await);
     let kept = [shop.order("small").await, shop.order("large").doing("size=100000").await];
     let held = brief.hold(brief.order("held")).await;
-    let lasting = tree(backend.dir());
+    let lasting = stored(backend.dir());
 
     for script in ["", "size=100000", "disposition=Unknown", "status=429"] {
         brief.order(&format!("k{script}")).doing(script).await;
     }
     fs::write(backend.dir().join("locks").join("0".repeat(64)), "").unwrap();
-    let is_swept = async || {
-        tree(backend.dir()).iter().all(|p| lasting.contains(p) || p.ends_with("sweep.lock"))
-    };
+    let is_swept = async || stored(backend.dir()).iter().all(|path| lasting.contains(path));
     until("only the live entries are left", is_swept).await;
 
     assert!(lasting.iter().all(|path| path.exists()));
@@ -286,6 +284,128 @@ async fn many_keys_leave_no_lock_behind_and_the_sweep_spares_renewed_ones() {
     assert_eq!(tree(&backend.dir().join("locks")), [] as [PathBuf; 0]);
 }
 
+#[actix_web::test]
+async fn folders_that_a_cleaner_removed_come_back() {
+    let backend = Backend::file().await;
+    let shop = backend.shop();
+    for script in ["status=429", "", "size=100000", "status=500"] {
+        shop.runs().await;
+        run(Command::new("find")
+            .arg(backend.dir())
+            .args("-mindepth 1 -type d -empty -delete".split(' ')));
+        let first = shop.order(&format!("k{script}")).doing(script).await;
+        assert!(["released", "recorded", "unknown"].contains(&first.header("x-outcome").unwrap()));
+        assert_eq!(shop.order(&format!("k{script}")).await.is_replay(), first.status == 201);
+    }
+    assert_eq!(shop.runs().await, 6);
+}
+
+#[actix_web::test]
+async fn a_damaged_entry_leaves_once_any_ttl_would_have_ended() {
+    for (script, is_asked_for) in [("", true), ("size=100000", false), ("status=500", false)] {
+        let backend = Backend::file().await;
+        let server = backend.process(&[("TTL", "2")]).await;
+        server.order("k").doing(script).await;
+        for file in stored_files(backend.dir())
+            .iter()
+            .filter(|file| !file.starts_with(backend.dir().join("content-v2")))
+        {
+            fs::write(file, if script == "status=500" { "damaged" } else { "" }).unwrap();
+        }
+        server.order("k").await.refused(503, "store_unavailable");
+        if is_asked_for {
+            pause(2100).await;
+        } else {
+            until("the files are gone", async || stored_files(backend.dir()).is_empty()).await;
+        }
+        server.order("k").await.ran(201);
+    }
+}
+
+#[actix_web::test]
+async fn a_lockfile_does_not_grow_with_its_interruptions() {
+    let backend = Backend::unsynced().await;
+    let (id, mut sizes) = (RecordId::from([1; 32]), std::collections::HashSet::new());
+    let Ok(Claim::Won(mut hold)) =
+        backend.store.claim(id, b"trace", Duration::from_secs(600)).await
+    else {
+        panic!()
+    };
+    for _ in 0..10_000 {
+        hold.abandon().await.unwrap();
+        let dir = Path::new(backend.place.trim_start_matches("unsynced://"));
+        sizes.insert(dir.join("locks").join(id.to_string()).metadata().unwrap().len());
+        match backend.store.claim(id, b"", Duration::from_secs(600)).await {
+            Ok(Claim::Interrupted { hold: next, trace }) if trace == "trace" => hold = next,
+            other => panic!("{other:?}"),
+        }
+    }
+    assert_eq!(sizes.len(), 1);
+}
+
+#[actix_web::test]
+async fn under_full_load_the_number_of_files_levels_off() {
+    let backend = Backend::file().await;
+    let (started, ttl) = (std::time::Instant::now(), Duration::from_secs(1));
+    let made = std::cell::RefCell::new(Vec::new());
+    let fill = async |_| {
+        while started.elapsed().as_secs() < 12 {
+            let id = RecordId::from(rand::random::<[u8; 32]>());
+            let Ok(Claim::Won(mut hold)) = backend.store.claim(id, b"", ttl).await else {
+                panic!()
+            };
+            hold.complete("record".into(), ttl).await.unwrap();
+            made.borrow_mut().push((id, started.elapsed()));
+        }
+    };
+    futures_util::future::join_all((0..32).map(fill)).await;
+    let early = made.into_inner().into_iter().filter(|(_, at)| at.as_secs() < 2);
+    let left = early.map(|(id, _)| bucket(backend.dir(), &id.to_string()).exists());
+    assert_eq!(
+        std::collections::HashSet::from_iter(left),
+        std::collections::HashSet::from([false])
+    );
+}
+
+#[actix_web::test]
+async fn what_version_1_left_is_swept_too() {
+    let dir = tempfile::tempdir().unwrap();
+    let write = |id: RecordId, expires: u128| {
+        let entry = cacache::WriteOpts::new().time(expires).metadata("AA==".into());
+        cacache::index::insert(
+            dir.path(),
+            &id.to_string(),
+            entry.integrity(cacache::Integrity::from(b"")),
+        )
+        .unwrap();
+        bucket(dir.path(), &id.to_string())
+    };
+    let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis();
+    let (expired, live) = (write([1; 32].into(), now), write([2; 32].into(), now + 600_000));
+    let _server = Process::start(test_server().env("STORE", dir.path())).await;
+    until("the expired record has left", async || !expired.exists()).await;
+    assert!(live.exists());
+}
+
+#[actix_web::test]
+async fn a_recovery_does_not_undo_what_came_later() {
+    let backend = Backend::file().await;
+    let (doomed, handle) = (backend.process(&[]).await, backend.builder().build().unwrap());
+    let forgotten = doomed.order("forgotten").await.ran(201);
+    doomed.order("released").doing("status=429").await.ran(429);
+    doomed.order("recorded").doing("status=500").await.ran(500);
+    assert!(handle.forget(forgotten.header("x-record").unwrap().parse().unwrap()).await.unwrap());
+    let recorded = backend.shop().order("recorded").await.recovered(201);
+    drop(doomed);
+
+    let next = backend.process(&[]).await;
+    next.order("forgotten").await.ran(201);
+    next.order("released").await.ran(201);
+    next.order("recorded").await.replays(&recorded);
+    let journals = async || tree(&backend.dir().join("journals")).len() == 2;
+    until("only the living have journals", journals).await;
+}
+
 /// A server under strace, and the file that its calls go to.
 async fn traced(backend: &Backend, options: &[&str]) -> (Process, PathBuf) {
     let log = backend.owner.downcast_ref::<tempfile::TempDir>().unwrap().path().join("trace");
@@ -303,62 +423,45 @@ const CALLS: &str = "trace=fsync,fdatasync,syncfs,write,writev,sendto,rename,ren
 
 #[actix_web::test]
 #[ignore = "needs strace"]
-async fn durable_syncs_claim_record_and_folders_before_going_on() {
-    let backend = Backend::durable().await;
+async fn a_request_syncs_twice_before_its_handler_and_before_its_response() {
+    let backend = Backend::file().await;
     let (server, log) = traced(&backend, &["-e", CALLS]).await;
-    let reply = server.order("k").doing("size=100000").await.ran(201);
-    until("the trace is written", async || {
-        fs::read_to_string(&log).unwrap().contains("HTTP/1.1 201")
-    })
-    .await;
-
-    let (id, trace) = (reply.header("x-record").unwrap(), fs::read_to_string(&log).unwrap());
-    let bucket = bucket(Path::new("store"), id);
-    let synced = |path: &Path| ["sync(".to_owned(), format!("{}>", path.display())];
-    let lockfile = Path::new("locks").join(id);
-    let mut steps = vec![
-        synced(&lockfile),
-        synced(Path::new("store/locks")),
-        ["write(".into(), "start k".into()],
-    ];
-    steps.extend([
-        ["sync(".into(), "content-v2/sha256/".into()],
-        synced(&lockfile),
-        ["rename".into(), id.into()],
-    ]);
-    steps.extend(bucket.ancestors().take(4).map(synced));
-    steps.push(["HTTP/1.1".into(), "201".into()]);
-    let mut lines = trace.lines();
-    for step in steps {
-        assert!(
-            lines.any(|line| step.iter().all(|part| line.contains(part))),
-            "no {step:?} in\n{trace}"
-        );
+    server.order("opens-the-store").await.ran(201);
+    for script in ["", "size=100000", "status=500"] {
+        server.order(&format!("k{script}")).doing(script).await;
     }
+    let trace = || fs::read_to_string(&log).unwrap();
+    until("the trace is written", async || trace().contains("HTTP/1.1 500")).await;
+
+    let event = |line: &str| {
+        let words = ["sync(", "syncfs(", "\"start k", "HTTP/1.1"];
+        words.into_iter().find(|word| line.contains(word))
+    };
+    let events: Vec<_> =
+        trace().lines().filter_map(event).skip_while(|word| *word != "HTTP/1.1").collect();
+    assert_eq!(events[1..], ["sync(", "\"start k", "sync(", "HTTP/1.1"].repeat(3));
 }
 
 #[actix_web::test]
 #[ignore = "needs strace"]
-async fn the_default_syncs_within_a_second() {
+async fn a_failed_sync_is_a_failure_of_the_store() {
     let backend = Backend::file().await;
-    let (server, log) = traced(&backend, &["-e", CALLS]).await;
-    let reply = server.order("k").await.ran(201);
-    let bucket = bucket(Path::new("store"), reply.header("x-record").unwrap());
-    let time_of = |parts: &[&str]| {
-        let trace = fs::read_to_string(&log).unwrap();
-        let line = trace.lines().find(|line| parts.iter().all(|part| line.contains(part)))?;
-        line.split_whitespace().nth(1)?.parse::<f64>().ok()
-    };
-    for path in bucket.ancestors().take(4).map(|path| format!("{}>", path.display())) {
-        until("the record is synced", async || time_of(&["fsync(", &path]).is_some()).await;
-        assert!(
-            time_of(&["fsync(", &path]).unwrap() - time_of(&["rename", "index-v5"]).unwrap() < 1.0
-        );
+    let (server, _) = traced(&backend, &["-e", "inject=fdatasync:error=EIO"]).await;
+    for _ in 0..3 {
+        server.order("k").await.refused(503, "store_unavailable");
     }
+    assert_eq!(server.runs().await, 0);
 
-    futures_util::future::join_all((0..100).map(|n| server.order(&n.to_string()).into_future()))
-        .await;
-    until("a burst is synced in one call", async || time_of(&["syncfs("]).is_some()).await;
+    // Without waiting, the first request cannot know. The next ones are told.
+    let backend = Backend::unsynced().await;
+    let (server, _) =
+        traced(&backend, &["-e", "inject=fdatasync,syncfs:error=EIO:when=1..6"]).await;
+    let first = server.order("k").await.ran(201);
+    until("the failure shows", async || server.output().contains("checkpoint of")).await;
+    server.order("new").await.refused(503, "store_unavailable");
+    server.order("k").await.replays(&first);
+    server.order("new").settled().await.ran(201);
+    server.order("k").await.replays(&first);
 }
 
 #[actix_web::test]

@@ -1,131 +1,141 @@
-//! Finished records, in cacache. An entry's key is the id in hex.
+//! Finished records, in cacache's layout. An entry's key is the id in hex.
 
 use std::{
+    cell::RefCell,
     fs,
-    io::{self, ErrorKind::NotFound},
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
-use cacache::Algorithm;
 use sha1::{Digest, Sha1};
-use sha2::Sha256;
 
 use super::{
-    line::{self, Entry, Line},
-    now, private,
+    layout::{self, CONTENT, INDEX, TEMPORARY},
+    line::{self, Line, Value},
+    local,
 };
-use crate::store::{Error, RecordId};
-
-pub(super) const INDEX: &str = "index-v5";
-pub(super) const CONTENT: &str = "content-v2/sha256";
-pub(super) const TEMPORARY: &str = "tmp";
+use crate::store::{
+    error::Error,
+    id::{RecordId, to_hex},
+};
 
 const INLINE_LIMIT: usize = 8 << 10;
 
-/// One id's place in the cache. Changing it needs the id's lock.
-pub(super) struct Slot<'a> {
+/// One id's place in the index. Changing it needs the id's lock.
+pub(super) struct Bucket<'a> {
     root: &'a Path,
     id: RecordId,
-    key: String,
+    pub(super) path: PathBuf,
 }
 
-impl<'a> Slot<'a> {
+impl<'a> Bucket<'a> {
     pub(super) fn new(root: &'a Path, id: RecordId) -> Self {
-        Self { root, id, key: id.to_string() }
+        Self { root, id, path: fan_out(root, INDEX, &Sha1::digest(to_hex(id.as_bytes()))) }
     }
 
-    pub(super) fn bucket(&self) -> PathBuf {
-        fan_out(self.root, INDEX, &Sha1::digest(&self.key))
-    }
-
-    pub(super) fn content_path(&self, hash: &[u8; 32]) -> PathBuf {
-        fan_out(self.root, CONTENT, hash)
-    }
-
-    /// The live record, if it reads at the first try. Needs no lock, and `None` proves nothing.
-    pub(super) fn peek(&self) -> Option<Bytes> {
-        self.load(self.find().ok()?.filter(Line::is_live)?.entry).ok()
-    }
-
-    /// The live record. An expired one is deleted.
-    pub(super) fn read(&self) -> Result<Option<Bytes>, Error> {
-        if !fs::exists(self.bucket())? {
-            return Ok(None);
-        }
-        // cacache reads a damaged line as "no entry", but a bucket exists only for a record.
-        match self.find()?.ok_or(Error::Damaged)? {
-            line if line.is_live() => self.load(line.entry).map(Some),
-            _ => self.remove().map(|_| None),
+    /// A small, live record that the kernel has in memory. `None` proves nothing.
+    pub(super) fn cached(&self) -> Option<Bytes> {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; 2 * INLINE_LIMIT]));
+        let line = BUFFER.with_borrow_mut(|buffer| {
+            let length = local::read_cached(&self.path, buffer)?;
+            Line::last(&buffer[..length]).ok().filter(Line::is_live)
+        });
+        match line?.value {
+            Value::Inline(record) => Some(record),
+            _ => None,
         }
     }
 
-    pub(super) fn load(&self, entry: Entry) -> Result<Bytes, Error> {
-        let hash = match entry {
-            Entry::Inline(record) => return Ok(record),
-            Entry::Content(hash) => hash,
-            Entry::Trace(_) => return Err(Error::Damaged),
+    /// cacache would read a damaged line as "no entry", but a bucket exists only for a record.
+    pub(super) fn line(&self) -> Result<Option<Line>, Error> {
+        layout::unless_missing(fs::read(&self.path))?
+            .map(|content| Line::last(&content))
+            .transpose()
+    }
+
+    pub(super) fn load(&self, value: &Value) -> Result<Bytes, Error> {
+        let hash = match value {
+            Value::Inline(record) => return Ok(record.clone()),
+            Value::Content(hash) => hash,
+            Value::Trace(_) => return Err(Error::Damaged),
         };
-        let integrity = line::integrity(&hash).parse().map_err(Error::unavailable)?;
+        let integrity = line::integrity(hash).parse().map_err(Error::unavailable)?;
         let content = match cacache::read_hash_sync(self.root, &integrity) {
             Ok(content) => Bytes::from(content),
-            Err(cacache::Error::IoError(error, _)) if error.kind() != NotFound => Err(error)?,
+            Err(cacache::Error::IoError(error, _)) if error.kind() != ErrorKind::NotFound => {
+                Err(error)?
+            }
             Err(_) => return Err(Error::Damaged),
         };
         let record = content.strip_prefix(self.id.as_bytes()).ok_or(Error::Damaged)?;
         Ok(content.slice_ref(record))
     }
 
-    pub(super) fn entry_for(&self, record: &Bytes) -> Entry {
+    /// Writes a large record's content file. Returns what the record's line must hold.
+    pub(super) fn prepare(&self, record: &Bytes, sync: bool) -> io::Result<Value> {
         if record.len() <= INLINE_LIMIT {
-            return Entry::Inline(record.clone());
+            return Ok(Value::Inline(record.clone()));
         }
+        // cacache would make any missing folder, even a root that has vanished.
+        layout::healing(self.root, || fs::metadata(self.root.join(TEMPORARY)))?;
+        let options = cacache::WriteOpts::new().algorithm(cacache::Algorithm::Sha256);
+        let mut writer = options.open_hash_sync(self.root).map_err(io_error)?;
         // With the id in front, no two ids share a content file.
-        let hasher = Sha256::new_with_prefix(self.id.as_bytes()).chain_update(record);
-        Entry::Content(hasher.finalize().into())
-    }
+        writer.write_all(self.id.as_bytes())?;
+        writer.write_all(record)?;
+        let integrity = writer.commit().map_err(io_error)?.to_string();
+        let hash = line::parse_integrity(&integrity).ok_or(ErrorKind::InvalidData)?;
 
-    pub(super) fn write_content(&self, path: &Path, record: &[u8]) -> io::Result<()> {
-        let content = [self.id.as_bytes(), record].concat();
-        let write = || cacache::write_hash_sync_with_algo(Algorithm::Sha256, self.root, &content);
-        in_private_folders(path, || write().map(drop).map_err(io_error))
-    }
-
-    /// Makes a lockfile that ends in a record the id's bucket, and returns the bucket's path.
-    pub(super) fn adopt(&self, lockfile: &Path) -> io::Result<PathBuf> {
-        let bucket = self.bucket();
-        in_private_folders(&bucket, || fs::rename(lockfile, &bucket))?;
-        Ok(bucket)
-    }
-
-    /// Deletes the entry, its content and the folders that this empties.
-    pub(super) fn remove(&self) -> Result<bool, Error> {
-        if let Some(line) = self.find()? {
-            self.remove_content(&line.entry)?;
+        let path = self.content_path(&hash);
+        path.ancestors().skip(1).take(2).try_for_each(layout::make_private)?;
+        if sync {
+            fs::File::options().write(true).open(&path)?.sync_all()?;
+            layout::sync_folders_of(self.root, &path)?;
         }
-        Ok(remove_with_folders(&self.bucket())?)
+        Ok(Value::Content(hash))
     }
 
-    pub(super) fn remove_content(&self, entry: &Entry) -> io::Result<()> {
-        match entry {
-            Entry::Content(hash) => remove_with_folders(&self.content_path(hash)).map(drop),
-            _ => Ok(()),
+    /// Makes a lockfile that ends in a record the bucket.
+    pub(super) fn adopt(&self, lockfile: &Path) -> io::Result<()> {
+        let create = |up| match layout::private_folder()
+            .create(self.path.ancestors().nth(up).unwrap_or(self.root))
+        {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            other => other,
+        };
+        // Most folders are there already. A sweep may take an empty one in between.
+        (fs::rename(lockfile, &self.path))
+            .or_else(|_| create(1).and_then(|()| fs::rename(lockfile, &self.path)))
+            .or_else(|_| {
+                layout::healing(self.root, || create(2).and_then(|()| create(1)))?;
+                fs::rename(lockfile, &self.path)
+            })
+    }
+
+    /// Deletes the entry with the content that `line` names, and says whether there was one.
+    pub(super) fn remove(&self, line: Option<&Line>) -> io::Result<bool> {
+        self.remove_content(line)?;
+        Ok(layout::unless_missing(fs::remove_file(&self.path))?.is_some())
+    }
+
+    pub(super) fn remove_content(&self, line: Option<&Line>) -> io::Result<()> {
+        if let Some(Line { value: Value::Content(hash), .. }) = line {
+            let path = self.content_path(hash);
+            layout::unless_missing(fs::remove_file(&path))?;
+            remove_empty_folders(&path);
         }
+        Ok(())
     }
 
-    fn find(&self) -> io::Result<Option<Line>> {
-        let found = cacache::index::find(self.root, &self.key).map_err(io_error)?;
-        Ok(found.and_then(|found| {
-            let entry = Entry::record(&found.integrity.to_string(), found.metadata.as_str())?;
-            Some(Line { entry, expires: found.time.try_into().ok()? })
-        }))
+    pub(super) fn content_path(&self, hash: &[u8; 32]) -> PathBuf {
+        fan_out(self.root, CONTENT, hash)
     }
 }
 
-/// One item for each entry, so that a caller can pace itself: the id if the entry has expired.
-pub(super) fn scan(root: &Path) -> impl Iterator<Item = Option<RecordId>> {
-    let expired = |entry: cacache::Metadata| (entry.time <= now().into()).then_some(entry.key);
-    cacache::index::ls(root).map(move |entry| expired(entry.ok()?)?.parse().ok())
+pub(super) fn remove_empty_folders(file: &Path) {
+    // Fails, as it should, on a folder that holds other files.
+    let _ = file.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
 }
 
 /// cacache's layout, which it does not expose: a digest in hex, split 2/2/rest.
@@ -135,31 +145,6 @@ fn fan_out(root: &Path, tree: &str, digest: &[u8]) -> PathBuf {
     path.push(root);
     path.extend([tree, &digits[..2], &digits[2..4], &digits[4..]]);
     path
-}
-
-/// Makes the file's two folders, which cacache would make readable by all, and runs `create`.
-/// Tries again, since a sweep may take the empty folders in between.
-fn in_private_folders(file: &Path, create: impl Fn() -> io::Result<()>) -> io::Result<()> {
-    let attempt = || {
-        for folder in [2, 1].into_iter().filter_map(|up| file.ancestors().nth(up)) {
-            match private::folder().create(folder) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                other => other?,
-            }
-        }
-        create()
-    };
-    attempt().or_else(|_| attempt())
-}
-
-fn remove_with_folders(file: &Path) -> io::Result<bool> {
-    let removed = match fs::remove_file(file) {
-        Err(error) if error.kind() == NotFound => false,
-        result => result.map(|()| true)?,
-    };
-    // Fails, as it should, on a folder that holds other files.
-    let _ = file.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
-    Ok(removed)
 }
 
 /// cacache's own message names the step but hides the cause.

@@ -1,48 +1,56 @@
-//! One id's lock, which is also its write-ahead log: a trace, then the record.
+//! One id's lock. Its last line is the claim's trace, or a record on its way into the index.
 
 use std::{
-    fs::{self, TryLockError},
-    io::{self, Read, Seek, SeekFrom, Write},
+    fs::{self, File},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
 use same_file::Handle;
 
 use super::{
-    line::{Entry, Line},
-    private,
+    layout::{self, LOCKS},
+    line::Line,
 };
-use crate::store::{Error, RecordId};
+use crate::store::{error::Error, id::RecordId};
+
+/// A longer file is replaced, not appended to.
+const APPEND_LIMIT: usize = 2 << 10;
 
 pub(super) struct Lockfile {
-    handle: Handle,
+    file: File,
     pub(super) id: RecordId,
     pub(super) path: PathBuf,
-    /// Each with the offset of its end.
-    lines: Vec<(Line, u64)>,
-    /// Whether the file or its cursor may reach past the last of `lines`.
-    has_tail: bool,
+    pub(super) last: Option<Line>,
+    /// Once it is a bucket, `path` may be another holder's.
+    pub(super) is_moved: bool,
+    length: usize,
+    /// Whether the file holds whole lines only.
+    is_intact: bool,
 }
 
 impl Lockfile {
     /// Takes the lock, or returns `None` if another holder has it.
-    pub(super) fn lock(folder: &Path, id: RecordId) -> io::Result<Option<Self>> {
-        let path = folder.join(id.to_string());
+    pub(super) fn lock(root: &Path, id: RecordId, is_local: bool) -> io::Result<Option<Self>> {
+        let path = path_of(root, id);
         // Each further round means that another holder came and went.
         for _ in 0..8 {
-            let file = private::file().open(&path)?;
-            match file.try_lock() {
-                Err(TryLockError::WouldBlock) => break,
-                other => other?,
+            let file = layout::healing(root, || layout::private_file().open(&path))?;
+            if !layout::try_lock(&file)? {
+                break;
             }
-            // The last holder may have moved or unlinked this file since we opened it.
-            let handle = Handle::from_file(file)?;
-            match Handle::from_path(&path) {
-                Ok(linked) if linked == handle => {
-                    return Ok(Some(Self { handle, id, path, lines: Vec::new(), has_tail: false }));
-                }
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => {}
+            let metadata = file.metadata()?;
+            if (is_local && is_new(&metadata)) || is_still_at(&file, &path)? {
+                let length = metadata.len() as usize;
+                return Ok(Some(Self {
+                    file,
+                    id,
+                    path,
+                    last: None,
+                    is_moved: false,
+                    length,
+                    is_intact: length == 0,
+                }));
             }
         }
         Ok(None)
@@ -50,70 +58,76 @@ impl Lockfile {
 
     /// Reads what earlier holders left.
     pub(super) fn read(&mut self) -> Result<(), Error> {
-        let mut content = Vec::new();
-        // `take` spares the two system calls that would size the buffer.
-        self.handle.as_file().take(u64::MAX).read_to_end(&mut content)?;
-        self.lines = Line::decode_all(&content)?;
-        self.has_tail = content.len() as u64 > self.end();
+        if self.length > 0 {
+            let mut content = Vec::new();
+            self.file.read_to_end(&mut content)?;
+            let (last, is_torn) = Line::of_lockfile(&content)?;
+            (self.last, self.is_intact) = (last, !is_torn);
+        }
         Ok(())
     }
 
-    pub(super) fn last(&self) -> Option<&Line> {
-        self.lines.last().map(|(line, _)| line)
-    }
-
-    /// Takes back the last line. It leaves the file with the next `append` or `close`.
-    pub(super) fn pop(&mut self) {
-        self.has_tail |= self.lines.pop().is_some();
-    }
-
-    /// Takes back a record that did not become safe.
-    pub(super) fn pop_record(&mut self) {
-        if self.last().is_some_and(|line| !matches!(line.entry, Entry::Trace(_))) {
-            self.pop();
-        }
-    }
-
-    pub(super) fn clear(&mut self) {
-        self.has_tail |= !self.lines.is_empty();
-        self.lines.clear();
-    }
-
-    pub(super) fn append(&mut self, line: Line) -> io::Result<()> {
-        self.cut_tail()?;
+    /// Makes `line` the last, so that a kill leaves either it or the one before.
+    pub(super) fn write(
+        &mut self,
+        root: &Path,
+        line: Line,
+        may_append: bool,
+        sync: bool,
+    ) -> io::Result<()> {
         let encoded = line.encode(self.id)?;
-        self.has_tail = true;
-        self.handle.as_file().write_all(&encoded)?;
-        self.has_tail = false;
-        self.lines.push((line, self.end() + encoded.len() as u64));
-        Ok(())
-    }
-
-    pub(super) fn sync(&self) -> io::Result<()> {
-        self.handle.as_file().sync_data()
-    }
-
-    /// Unlocks. A file without lines is unlinked first.
-    pub(super) fn close(mut self) -> io::Result<()> {
-        if self.lines.is_empty() {
-            return fs::remove_file(&self.path);
+        if self.is_intact && (self.length == 0 || (may_append && self.length < APPEND_LIMIT)) {
+            (self.is_intact, self.length) = (false, self.length + encoded.len());
+            write_out(&self.file, &encoded, sync)?;
+        } else {
+            let next = layout::locked_temporary(root)?;
+            write_out(next.as_file(), &encoded, sync)?;
+            (self.file, self.length) = (next.persist(&self.path)?, encoded.len());
         }
-        self.cut_tail()?;
-        // Dropping would not do: a child process between `fork` and `exec` shares the lock.
-        self.handle.as_file().unlock()
+        (self.last, self.is_intact) = (Some(line), true);
+        if sync { layout::sync_folder(&root.join(LOCKS)) } else { Ok(()) }
     }
 
-    fn cut_tail(&mut self) -> io::Result<()> {
-        if self.has_tail {
-            let mut file = self.handle.as_file();
-            file.set_len(self.end())?;
-            file.seek(SeekFrom::Start(self.end()))?;
-            self.has_tail = false;
+    /// Unlocks. A file without a line that counts is unlinked first.
+    pub(super) fn close(&mut self) -> io::Result<()> {
+        match self.last {
+            None => fs::remove_file(&self.path),
+            Some(_) => self.unlock(),
         }
-        Ok(())
     }
 
-    fn end(&self) -> u64 {
-        self.lines.last().map_or(0, |(_, end)| *end)
+    /// Dropping would not do: a child process between `fork` and `exec` shares the lock.
+    pub(super) fn unlock(&self) -> io::Result<()> {
+        self.file.unlock()
     }
+}
+
+pub(super) fn path_of(root: &Path, id: RecordId) -> PathBuf {
+    let mut path = PathBuf::with_capacity(root.as_os_str().len() + 80);
+    path.push(root);
+    path.extend([LOCKS, &id.to_string()]);
+    path
+}
+
+fn write_out(mut file: &File, bytes: &[u8], sync: bool) -> io::Result<()> {
+    file.write_all(bytes)?;
+    if sync { file.sync_data() } else { Ok(()) }
+}
+
+/// Only a file with a record is ever moved, so an empty one that has a name has its first.
+/// That is not so on NFS, which keeps an unlinked file under another name.
+#[cfg(unix)]
+fn is_new(metadata: &fs::Metadata) -> bool {
+    metadata.len() == 0 && std::os::unix::fs::MetadataExt::nlink(metadata) == 1
+}
+
+#[cfg(not(unix))]
+fn is_new(_: &fs::Metadata) -> bool {
+    false
+}
+
+/// The last holder may have moved, replaced or unlinked the file since it was opened.
+fn is_still_at(file: &File, path: &Path) -> io::Result<bool> {
+    let linked = layout::unless_missing(Handle::from_path(path))?;
+    Ok(linked == Some(Handle::from_file(file.try_clone()?)?))
 }

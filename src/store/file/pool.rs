@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 
 use tokio::{
     runtime::{Builder, Runtime},
-    sync::Semaphore,
+    sync::{OwnedSemaphorePermit, Semaphore},
 };
 
 const THREADS: usize = 64;
@@ -24,13 +24,9 @@ impl Pool {
         Ok(Self { runtime: Some(runtime), room: Arc::new(Semaphore::new(THREADS)) })
     }
 
-    /// Waits for room first, so that jobs do not pile up behind a hung disk.
-    pub(super) async fn submit(&self, job: impl FnOnce() + Send + 'static) {
-        let permit = Arc::clone(&self.room).acquire_owned().await;
-        self.spawn(move || {
-            job();
-            drop(permit);
-        });
+    /// Jobs wait for this, so that they do not pile up behind a hung disk.
+    pub(super) async fn room(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.room).acquire_owned().await.ok()
     }
 
     pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) {

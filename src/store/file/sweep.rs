@@ -1,94 +1,108 @@
-//! Deletes what has expired, in the background, one process at a time.
+//! Deletes what the lists in `due/` name.
 
 use std::{
-    fs::{self, DirEntry, TryLockError},
-    io,
-    sync::Weak,
+    fs::{self, File},
+    io::{self, Read},
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
+
+use parking_lot::Mutex;
 
 use super::{
-    cache,
-    directory::{Directory, LOCKS},
-    line::{Entry, Line},
-    private,
+    cache::{self, Bucket},
+    change::now,
+    due,
+    keys::Keys,
+    layout,
 };
-use crate::store::RecordId;
+use crate::store::id::RecordId;
 
-/// A pass works for one slice, then rests for five times as long as that took.
-const SLICE: Duration = Duration::from_micros(500);
-const REST_FACTOR: u32 = 5;
-/// A younger lockfile may be one that its claim is about to lock.
-const LOCKFILE_GRACE: Duration = Duration::from_secs(1);
-/// An older temporary file belongs to a write that was killed.
-const TEMPORARY_GRACE: Duration = Duration::from_secs(3600);
+const IDS_AT_A_TIME: usize = 2048;
+/// A busy store would only have to make its emptied folders again.
+const QUIET_LIST: usize = 256;
+const SLICE: usize = 32;
+/// In seconds. To lose this much ground is worth a warning.
+const LATE: u64 = 60;
+/// In milliseconds.
+const RETRY_AFTER_FAILURE: u64 = 60_000;
 
-pub(super) fn start(directory: Weak<Directory>) -> io::Result<()> {
-    let thread = thread::Builder::new().name("idempotency-sweep".to_owned());
-    thread.spawn(move || {
-        let mut last: Option<(Instant, Duration)> = None;
-        while let Some(directory) = directory.upgrade() {
-            let interval = directory.sweep_interval.get();
-            if last.is_none_or(|(end, rest)| end.elapsed() >= interval.max(rest)) {
-                let rest = pass(&directory).unwrap_or_else(|error| {
-                    log::warn!("cannot sweep {}: {error}", directory.root.display());
-                    Duration::ZERO
-                });
-                last = Some((Instant::now(), rest));
+#[derive(Default)]
+pub(super) struct Sweep {
+    /// The ids that are next, from the list that is being read.
+    queue: Mutex<Vec<RecordId>>,
+    /// The least that a list has been late since the last warning.
+    lateness: Mutex<Option<u64>>,
+}
+
+impl Sweep {
+    /// Takes the next `count` ids. Each new key pays for one, so the sweep keeps pace with any rate.
+    pub(super) fn take_some(&self, keys: &Keys, count: usize) -> usize {
+        let ids = {
+            let mut queue = self.queue.lock();
+            let rest = queue.len().saturating_sub(count);
+            queue.split_off(rest)
+        };
+        for id in &ids {
+            if let Err(error) = keys.tidy(*id) {
+                log::warn!("cannot sweep record {id}: {error}");
+                keys.calendar.add(*id, now() + RETRY_AFTER_FAILURE);
             }
-            drop(directory);
-            thread::sleep(Duration::from_millis(250));
         }
-    })?;
-    Ok(())
-}
-
-/// Returns how long to rest: long after a long pass that found little to delete.
-fn pass(directory: &Directory) -> io::Result<Duration> {
-    let turn = private::file().open(directory.root.join("sweep.lock"))?;
-    match turn.try_lock() {
-        Err(TryLockError::WouldBlock) => return Ok(Duration::ZERO),
-        other => other?,
-    }
-    let temporary = fs::read_dir(directory.root.join(cache::TEMPORARY)).into_iter().flatten();
-    for file in temporary.flatten().filter(|file| is_older(file, TEMPORARY_GRACE)) {
-        let _ = fs::remove_file(file.path());
+        ids.len()
     }
 
-    let lockfiles = fs::read_dir(directory.root.join(LOCKS))?;
-    let lockfiles = lockfiles.map(|file| stale_lockfile(&file.ok()?));
-    let (started, mut slice) = (Instant::now(), Instant::now());
-    let (mut seen, mut kept) = (1.0, 0.0);
-    for stale in lockfiles.chain(cache::scan(&directory.root)) {
-        seen += 1.0;
-        match stale.map(|id| (id, directory.tidy(id))) {
-            Some((id, Err(error))) => log::warn!("cannot sweep record {id}: {error}"),
-            Some(_) => {}
-            None => kept += 1.0,
+    /// Works through the lists that are due, but for those that another process has.
+    pub(super) fn run(&self, keys: &Keys) -> io::Result<()> {
+        for (second, path) in due::lists(&keys.root)? {
+            let Some(list) =
+                layout::unless_missing(File::options().read(true).write(true).open(&path))?
+            else {
+                continue;
+            };
+            if !layout::try_lock(&list)? {
+                continue;
+            }
+            self.note_lateness(keys, (now() / 1000).saturating_sub(second));
+            self.work_through(keys, &list)?;
+            layout::unless_missing(fs::remove_file(path))?;
         }
-        if slice.elapsed() >= SLICE {
-            thread::sleep(slice.elapsed().min(20 * SLICE) * REST_FACTOR);
-            slice = Instant::now();
+        Ok(())
+    }
+
+    /// A backlog from while no process ran is no cause for alarm, as long as it shrinks.
+    fn note_lateness(&self, keys: &Keys, seconds: u64) {
+        let mut slot = self.lateness.lock();
+        let least = slot.get_or_insert(seconds);
+        if seconds > *least + LATE {
+            log::warn!(
+                "the sweep of {} is {seconds} s behind, so its disk is filling",
+                keys.root.display()
+            );
+            *least = seconds;
+        }
+        *least = seconds.min(*least);
+    }
+
+    fn work_through(&self, keys: &Keys, list: &File) -> io::Result<()> {
+        loop {
+            let mut bytes = Vec::new();
+            list.take(32 * IDS_AT_A_TIME as u64).read_to_end(&mut bytes)?;
+            let ids: Vec<_> = bytes.as_chunks().0.iter().map(|id| RecordId::from(*id)).collect();
+            self.queue.lock().extend(&ids);
+            // At most half of a core.
+            while let started = Instant::now()
+                && self.take_some(keys, SLICE) > 0
+            {
+                thread::sleep(started.elapsed());
+            }
+            if list.metadata()?.len() <= 32 * QUIET_LIST as u64 {
+                ids.iter()
+                    .for_each(|id| cache::remove_empty_folders(&Bucket::new(&keys.root, *id).path));
+            }
+            if ids.len() < IDS_AT_A_TIME {
+                return Ok(());
+            }
         }
     }
-    turn.unlock()?;
-    Ok(started.elapsed().mul_f64(kept / seen) * REST_FACTOR)
-}
-
-/// Looks without the lock, which would make a claim wait. `tidy` decides under it.
-fn stale_lockfile(file: &DirEntry) -> Option<RecordId> {
-    let id = file.file_name().to_str()?.parse().ok()?;
-    if !is_older(file, LOCKFILE_GRACE) {
-        return None;
-    }
-    match Line::decode_all(&fs::read(file.path()).ok()?).ok()?.last() {
-        Some((line @ Line { entry: Entry::Trace(_), .. }, _)) if line.is_live() => None,
-        _ => Some(id),
-    }
-}
-
-fn is_older(file: &DirEntry, age: Duration) -> bool {
-    let modified = file.metadata().and_then(|metadata| metadata.modified());
-    modified.is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed > age))
 }

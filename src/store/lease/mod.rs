@@ -1,6 +1,5 @@
 //! Claims on a server that cannot see a holder die: each has an owner token and a lease.
 
-pub(super) mod batch;
 mod keeper;
 
 use std::{

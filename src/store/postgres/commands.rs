@@ -11,10 +11,8 @@ use tokio::time::timeout;
 
 use crate::store::{
     Error, RecordId,
-    lease::{
-        Ending, Lease, ROUND_TRIP_LIMIT, Reply, Server,
-        batch::{Batch, Batches},
-    },
+    batch::{Batch, Batches},
+    lease::{Ending, Lease, ROUND_TRIP_LIMIT, Reply, Server},
 };
 
 const SWEEP_BATCH: i64 = 1000;

@@ -15,11 +15,9 @@ use redis::{
 use super::link::{Connection, Link, Target, store_error};
 use crate::store::{
     Error, RecordId,
+    batch::{Batch, Batches},
     id::to_hex,
-    lease::{
-        Ending, Lease, Reply, Server,
-        batch::{Batch, Batches},
-    },
+    lease::{Ending, Lease, Reply, Server},
 };
 
 static CLAIMS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("claims.lua")));

@@ -31,6 +31,13 @@ impl Ledger {
         self.0.as_file().write_all(format!("{event} {key} {pid}\n").as_bytes()).unwrap();
     }
 
+    pub(super) fn started(&self) -> HashSet<String> {
+        let text = fs::read_to_string(&self.0).unwrap();
+        text.lines()
+            .filter_map(|line| Some(line.strip_prefix("start ")?.split(' ').next()?.to_owned()))
+            .collect()
+    }
+
     pub(super) fn check(&self) {
         let text = fs::read_to_string(&self.0).unwrap();
         let lines: Vec<Vec<&str>> = text.lines().map(|line| line.split(' ').collect()).collect();

@@ -3,6 +3,8 @@
 //! `CRASH_KILLS` and `CRASH_KEYS` set the least length, and `CRASH_SEED` the random choices.
 
 mod ledger;
+mod power;
+mod volume;
 
 use std::{
     cell::{Cell, RefCell},

@@ -27,9 +27,9 @@ impl Backend {
         Self::at(format!("{}/store", dir.path().display()), Arc::new(dir)).await
     }
 
-    pub(crate) async fn durable() -> Self {
+    pub(crate) async fn unsynced() -> Self {
         let file = Self::file().await;
-        Self::at(format!("durable://{}", file.place), file.owner).await
+        Self::at(format!("unsynced://{}", file.place), file.owner).await
     }
 
     #[cfg(feature = "redis")]

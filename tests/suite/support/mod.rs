@@ -83,5 +83,15 @@ pub(crate) fn tree(dir: &Path) -> Vec<PathBuf> {
 
 /// The files of a file store that belong to some key.
 pub(crate) fn stored_files(dir: &Path) -> Vec<PathBuf> {
-    tree(dir).into_iter().filter(|path| path.is_file() && !path.ends_with("sweep.lock")).collect()
+    stored(dir).into_iter().filter(|path| path.is_file()).collect()
+}
+
+/// The same, with their folders.
+pub(crate) fn stored(dir: &Path) -> Vec<PathBuf> {
+    ["locks", "index-v5", "content-v2"].iter().flat_map(|folder| tree(&dir.join(folder))).collect()
+}
+
+pub(crate) fn run(command: &mut std::process::Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }

@@ -1,5 +1,5 @@
-//! Sends the commands of a worker's concurrent requests together. A round trip, a commit or a
-//! script call costs more than one key's work.
+//! Sends the commands of a worker's concurrent requests together. A round trip, a sync or a
+//! change of threads costs more than one key's work.
 
 use std::{
     mem,
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 use tokio::sync::oneshot;
 
-use crate::store::Error;
+use super::error::Error;
 
 const MAX_LENGTH: usize = 64;
 
@@ -18,20 +18,20 @@ const MAX_LENGTH: usize = 64;
 type Queue<C, R> = Mutex<Vec<(C, oneshot::Sender<Result<R, Error>>)>>;
 
 /// Each thread's open batch. The task that will send it owns it.
-pub(in crate::store) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<Weak<Queue<C, R>>>>);
+pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<Weak<Queue<C, R>>>>);
 
-pub(in crate::store) struct Batch<C, R>(Arc<Queue<C, R>>);
+pub(super) struct Batch<C, R>(Arc<Queue<C, R>>);
 
-pub(in crate::store) struct Callers<R>(Vec<oneshot::Sender<Result<R, Error>>>);
+pub(super) struct Callers<R>(Vec<oneshot::Sender<Result<R, Error>>>);
 
 impl<C: Send, R: Send> Batches<C, R> {
-    pub(in crate::store) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self(ThreadLocal::new())
     }
 
     /// Joins the open batch, or starts one whose task `send` makes. That task runs after those
     /// that are ready now, which may join it.
-    pub(in crate::store) async fn run<F>(
+    pub(super) async fn run<F>(
         &self,
         command: C,
         is_alone: bool,
@@ -62,7 +62,7 @@ impl<C: Send, R: Send> Batches<C, R> {
 
 impl<C, R> Batch<C, R> {
     /// Leaves out the commands whose callers have stopped waiting.
-    pub(in crate::store) fn close(self) -> (Vec<C>, Callers<R>) {
+    pub(super) fn close(self) -> (Vec<C>, Callers<R>) {
         let queue = mem::take(&mut *self.0.lock());
         let (commands, senders) =
             queue.into_iter().filter(|(_, sender)| !sender.is_closed()).unzip();
@@ -72,7 +72,7 @@ impl<C, R> Batch<C, R> {
 
 impl<R> Callers<R> {
     /// Takes a reply for each command, in order.
-    pub(in crate::store) fn answer(self, replies: Result<Vec<R>, Error>) {
+    pub(super) fn answer(self, replies: Result<Vec<R>, Error>) {
         let senders = self.0.into_iter();
         match replies {
             Ok(replies) => senders.zip(replies).for_each(|(to, reply)| drop(to.send(Ok(reply)))),
