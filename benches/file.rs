@@ -19,7 +19,7 @@ use actix_web_idempotency::{
 };
 use support::{builder, call, fresh_key, keyed, order, print_load, print_percentiles};
 
-const SCALE_TTL: Duration = Duration::from_secs(180);
+const SCALE_TTL: Duration = Duration::from_secs(120);
 
 static RETURNED: Mutex<Option<Instant>> = Mutex::new(None);
 static WINDOWS: Mutex<Vec<Duration>> = Mutex::new(Vec::new());
@@ -108,8 +108,13 @@ async fn scale(dir: &Path) {
             .await;
         stored = target;
         let _ = std::process::Command::new("sync").status();
-        let replay = async |_| send("/scale", rand::random_range(0..stored)).await;
-        print_load(&format!("{stored} records, replay"), 200_000, 32, replay).await;
+        // The same keys twice, since the kernel may have dropped their pages since they were written.
+        let sample = Vec::from_iter((0..100_000).map(|_| rand::random_range(0..stored)));
+        for pass in ["as found", "cached"] {
+            let replay = async |n: usize| send("/scale", sample[n]).await;
+            print_load(&format!("{stored} records, replay, {pass}"), sample.len(), 32, replay)
+                .await;
+        }
         let first = async |_| call(&app, keyed("/scale", &fresh_key()).to_request()).await;
         print_load(&format!("{stored} records, first"), 20_000, 32, first).await;
     }

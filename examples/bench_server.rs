@@ -45,6 +45,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
         }
         _ => return Err("usage: bench_server bare|memory|redis|file|unsynced".into()),
     };
-    let server = HttpServer::new(move || App::new().wrap(builder.clone()).configure(routes));
-    Ok(server.workers(workers).bind(address)?.run().await?)
+    let idempotency = builder.build()?;
+    let shutdown = idempotency.shutdown_signal();
+    let server = HttpServer::new(move || App::new().wrap(idempotency.clone()).configure(routes));
+    Ok(server.shutdown_signal(shutdown).workers(workers).bind(address)?.run().await?)
 }

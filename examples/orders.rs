@@ -69,7 +69,7 @@ async fn main() -> io::Result<()> {
         );
     }
 
-    let orders = Orders::default();
+    let (orders, shutdown) = (Orders::default(), idempotency.shutdown_signal());
     let app = move || {
         App::new()
             .app_data(orders.clone())
@@ -79,5 +79,5 @@ async fn main() -> io::Result<()> {
                 web::resource("/orders").app_data(Idempotent).post(create_order).get(list_orders),
             )
     };
-    HttpServer::new(app).workers(4).listen(listener)?.run().await
+    HttpServer::new(app).workers(4).shutdown_signal(shutdown).listen(listener)?.run().await
 }

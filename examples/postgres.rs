@@ -45,9 +45,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .scope(|caller| caller.extensions().get::<User>().map(|user| user.name))
         .store(PostgresStore::new(pool).await?)
         .build()?;
+    let shutdown = idempotency.shutdown_signal();
     let app = move || {
         let orders = web::resource("/orders").app_data(Idempotent).post(create_order);
         App::new().wrap(idempotency.clone()).wrap(from_fn(authenticate)).service(orders)
     };
-    Ok(HttpServer::new(app).listen(listener)?.run().await?)
+    Ok(HttpServer::new(app).shutdown_signal(shutdown).listen(listener)?.run().await?)
 }

@@ -60,14 +60,16 @@ async fn main() -> io::Result<()> {
     let provider_url = web::Data::new(format!("http://{}/charges", provider.local_addr()?));
     rt::spawn(start_provider(provider)?);
 
+    let idempotency = Idempotency::builder()
+        .scope(|caller| caller.extensions().get::<User>().map(|user| user.name))
+        .store(MemoryStore::shared()) // so that it forgets when the provider does
+        .build()?;
+    let shutdown = idempotency.shutdown_signal();
     let app = move || {
-        let idempotency = Idempotency::builder()
-            .scope(|caller| caller.extensions().get::<User>().map(|user| user.name))
-            .store(MemoryStore::shared()); // so that it forgets when the provider does
         (App::new().app_data(provider_url.clone()))
-            .wrap(idempotency)
+            .wrap(idempotency.clone())
             .wrap(from_fn(authenticate))
             .service(web::resource("/payments").app_data(Idempotent).post(pay))
     };
-    HttpServer::new(app).listen(listener)?.run().await
+    HttpServer::new(app).shutdown_signal(shutdown).listen(listener)?.run().await
 }

@@ -38,10 +38,11 @@ async fn main() -> std::io::Result<()> {
         .fingerprint(|_, body| parse(body).map(|event| event.kind).unwrap_or_default())
         .ttl(7 * 86400) // longer than the sender keeps retrying
         .build()?;
+    let shutdown = idempotency.shutdown_signal();
     let app = move || {
         let events = web::resource("/events").app_data(Idempotent).wrap(RequireKey).post(receive);
         // Check the sender first, or a forged event could use up a real one's id.
         App::new().service(events.wrap(idempotency.clone()).wrap(from_fn(authenticate)))
     };
-    HttpServer::new(app).listen(listener)?.run().await
+    HttpServer::new(app).shutdown_signal(shutdown).listen(listener)?.run().await
 }

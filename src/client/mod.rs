@@ -12,6 +12,7 @@
 
 mod body;
 mod operation;
+mod redirects;
 mod rules;
 
 use std::{fmt, sync::Arc, time::Duration};
@@ -22,7 +23,7 @@ use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next};
 use tokio::time::{Instant, sleep, timeout};
 
-use self::operation::Failure;
+use self::{operation::Failure, redirects::Redirects};
 pub use self::{
     operation::{Operation, RetryError},
     rules::Attempt,
@@ -38,6 +39,9 @@ type Rule = Arc<dyn Fn(&Attempt<'_>) -> bool + Send + Sync>;
 /// It retries a network error, a timeout, a 5xx, a 429, and a 409 whose code is
 /// `request_in_progress`. A replayed response is always final. Waits double, with jitter, and are
 /// never shorter than a `Retry-After`.
+///
+/// reqwest follows redirects below this layer, and sends the key on to the new address, even to
+/// another host. To prevent that, build the client with `redirect(Policy::none())`.
 ///
 /// The last response has an [`Operation`] in its extensions. The last error is a [`RetryError`].
 #[derive(Clone)]
@@ -67,6 +71,9 @@ impl Default for IdempotentRetry {
 
 impl IdempotentRetry {
     /// For a server that honours no keys: none is added, and only a 429 is retried.
+    ///
+    /// A write that was redirected is not sent again. reqwest hides one case, a write without a body
+    /// that is redirected to its own URL. For a server that does that, turn redirects off.
     pub fn without_keys() -> Self {
         Self { header: None, ..Self::default() }
             .retry_if(|attempt| attempt.status() == Some(http::StatusCode::TOO_MANY_REQUESTS))
@@ -138,25 +145,32 @@ impl IdempotentRetry {
         body::buffer_request(&mut request, self.max_buffer_size).await?;
         let (started, mut waits) = (Instant::now(), self.backoff.build());
         let time_left = || self.deadline.saturating_sub(started.elapsed());
+        let has_key = self.header.as_ref().is_some_and(|name| request.headers().contains_key(name));
+        let is_unguarded_write = !has_key && !request.method().is_safe();
         // A method that takes no key and is not safe must not run twice.
-        let is_repeatable = self
-            .header
-            .as_ref()
-            .is_none_or(|name| request.method().is_safe() || request.headers().contains_key(name));
+        let is_repeatable = self.header.is_none() || !is_unguarded_write;
         loop {
             *attempts += 1;
-            let Some(copy) = request.try_clone() else {
+            let Some(mut copy) = request.try_clone() else {
                 return Ok(next.run(request, extensions).await?);
             };
+            let mut redirects = is_unguarded_write.then(|| Redirects::of(&mut copy));
             let exchange = async {
-                let response = next.clone().run(copy, extensions).await?;
+                let sending = next.clone().run(copy, extensions);
+                let response = match &mut redirects {
+                    Some(redirects) => redirects.watch(sending).await?,
+                    None => sending.await?,
+                };
                 body::buffer_response(response, self.max_buffer_size).await
             };
             // An earlier attempt's response would hide that this one may have run.
             let result = timeout(time_left(), exchange).await.map_err(|_| Failure::Deadline)?;
 
             let attempt = Attempt::new(&result);
-            let wanted = is_repeatable && !attempt.is_replay() && (self.rule)(&attempt);
+            // The answer is then not the write's own, which may have worked.
+            let was_redirected = redirects.is_some_and(|redirects| redirects.were_followed);
+            let wanted =
+                is_repeatable && !was_redirected && !attempt.is_replay() && (self.rule)(&attempt);
             let wait = waits.next().map(|wait| wait.saturating_add(attempt.retry_after()));
             let result = result.map(|(response, _)| response).map_err(Failure::from);
             match wait {

@@ -27,6 +27,7 @@ pub(super) enum Admission {
 pub(super) async fn admit(
     layer: &Layer,
     operation: Option<&Keyed>,
+    has_entered: bool,
     request: &mut ServiceRequest,
     outcome: &mut Outcome,
 ) -> Admission {
@@ -34,6 +35,9 @@ pub(super) async fn admit(
         return Admission::Unprotected;
     };
     let (settings, id) = (&*layer.settings, operation.seal.id);
+    if !has_entered {
+        return Admission::Refuse(Cause::StoreUnavailable.into());
+    }
     // Callers without a scope share their ids, and one must not get a 422 for another's body.
     let trace = Trace::new(operation.upload.fingerprint().filter(|_| operation.scope.is_known()));
     let claimant = Claimant {

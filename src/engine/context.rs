@@ -1,12 +1,23 @@
 //! What a layer leaves in the request, for extractors and for layers further in.
 
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, OnceCell},
+    rc::Rc,
+};
 
-use actix_web::{HttpMessage, HttpRequest, HttpResponse, dev::ServiceRequest};
+use actix_web::{
+    HttpMessage, HttpRequest, HttpResponse,
+    dev::{Payload, ServiceRequest},
+};
 
 use super::{
-    marker::Idempotent, outcome::Outcome, scope::Scope, settings::Settings,
-    transaction::TransactionSlot, upload::Upload,
+    marker::Idempotent,
+    outcome::Outcome,
+    scope::Scope,
+    settings::Settings,
+    stall::{Reading, Watched},
+    transaction::TransactionSlot,
+    upload::{Upload, into_payload},
 };
 use crate::{
     key::Key,
@@ -40,6 +51,8 @@ pub(crate) struct RequestContext {
     pub(crate) operation: Option<Keyed>,
     pub(crate) is_recovery: bool,
     pub(crate) transaction: TransactionSlot,
+    /// On a store with transactions, for a body that has not all arrived.
+    pub(crate) reading: OnceCell<Rc<Reading>>,
     pub(super) claim: Cell<Option<Held>>,
     /// The layers so far: those with a key of their own, and those on the standard header. A
     /// request without that header passes the latter unseen, so they must not count for the former.
@@ -60,6 +73,7 @@ impl RequestContext {
             operation: None,
             is_recovery: false,
             transaction: TransactionSlot::default(),
+            reading: OnceCell::new(),
             claim: Cell::new(None),
             depths,
             is_handed_over: Cell::new(false),
@@ -74,6 +88,16 @@ impl RequestContext {
     /// The innermost so far. The shared one travels as app data, which needs no allocation.
     pub(crate) fn of(request: &HttpRequest) -> Option<Rc<Self>> {
         request.extensions().get().or_else(|| request.app_data()).cloned()
+    }
+
+    pub(super) fn watch_upload(&self, request: &mut ServiceRequest) {
+        if !self.operation.as_ref().is_some_and(|operation| operation.upload.is_whole())
+            && let payload = request.take_payload()
+            && !matches!(payload, Payload::None)
+        {
+            let reading = Rc::clone(self.reading.get_or_init(Rc::default));
+            request.set_payload(into_payload(Watched::new(payload, Some(reading))));
+        }
     }
 
     /// Leaves the request to a layer further in, which must release the claim.

@@ -7,11 +7,10 @@ use std::{
 
 use futures_util::future::LocalBoxFuture;
 use tokio::runtime::Handle;
-
-use crate::operation::shutdown::Running;
+use tracing::{Instrument, Span};
 
 tokio::task_local! {
-    static DETACHED: Running;
+    static DETACHED: ();
 }
 
 /// A future that is polled in place, and goes on as a task if it is dropped half-way, as it is
@@ -19,13 +18,14 @@ tokio::task_local! {
 pub struct Detachable<T: 'static> {
     future: Option<LocalBoxFuture<'static, T>>,
     outlives_client: bool,
-    /// Middleware may call the next service, refuse, and drop the future without polling it.
-    has_started: bool,
+    /// The span that it runs in, once it has started. Middleware may call the next service, refuse,
+    /// and drop the future without polling it.
+    span: Option<Span>,
 }
 
 impl<T> Detachable<T> {
     pub(crate) fn new(future: LocalBoxFuture<'static, T>, outlives_client: bool) -> Self {
-        Self { future: Some(future), outlives_client, has_started: false }
+        Self { future: Some(future), outlives_client, span: None }
     }
 }
 
@@ -37,10 +37,10 @@ impl<T> Future for Detachable<T> {
         let Some(mut future) = self.future.take() else {
             return Poll::Pending;
         };
-        self.has_started = true;
         let poll = future.as_mut().poll(cx);
         if poll.is_pending() {
             self.future = Some(future);
+            self.span.get_or_insert_with(Span::current);
         }
         poll
     }
@@ -51,10 +51,10 @@ impl<T> Drop for Detachable<T> {
         // A worker that is going down has no runtime.
         if let Some(future) = self.future.take()
             && self.outlives_client
-            && self.has_started
+            && let Some(span) = self.span.take()
             && Handle::try_current().is_ok()
         {
-            tokio::task::spawn_local(DETACHED.scope(Running::new(), future));
+            tokio::task::spawn_local(DETACHED.scope((), future.instrument(span)));
         }
     }
 }

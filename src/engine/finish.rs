@@ -19,7 +19,10 @@ use crate::{
         timing::Timing,
     },
     record::{Record, Reply},
-    store,
+    store::{
+        self,
+        transfer::{CALL_LIMIT, Room, WRITES},
+    },
 };
 
 /// How a claim is about to end, and what that will be called.
@@ -27,13 +30,19 @@ pub(super) struct Plan {
     claim: Held,
     ending: Ending,
     pub(super) kind: OutcomeKind,
+    /// Kept until a large record has reached the store.
+    room: Room,
 }
 
 impl Plan {
-    pub(super) async fn carry_out(self, timing: &mut Timing) -> OutcomeKind {
+    pub(super) async fn carry_out(mut self, timing: &mut Timing) -> OutcomeKind {
         let is_record = matches!(self.ending, Ending::Record(..));
         let is_confirmed = self.claim.end(self.ending, timing).await;
-        if is_record && !is_confirmed { OutcomeKind::RecordFailed } else { self.kind }
+        if is_record && !is_confirmed {
+            return OutcomeKind::RecordFailed;
+        }
+        self.room.succeed();
+        self.kind
     }
 }
 
@@ -42,8 +51,11 @@ pub(super) async fn prepare_ending(
     claim: Held,
     result: &mut Result<ServiceResponse, Error>,
 ) -> Plan {
+    let mut room = Room::default();
     let (ending, kind) = match (result, &context.operation) {
-        (Ok(response), Some(operation)) => of_response(context, operation, response).await,
+        (Ok(response), Some(operation)) => {
+            of_response(context, operation, response, &mut room).await
+        }
         (Ok(_), None) => (Ending::Release, OutcomeKind::Unprotected),
         (Err(error), _) => {
             let status = error.as_response_error().status_code();
@@ -57,13 +69,14 @@ pub(super) async fn prepare_ending(
             without_record(decide(facts, &context.settings.options), facts.source)
         }
     };
-    Plan { claim, ending, kind }
+    Plan { claim, ending, kind, room }
 }
 
 async fn of_response(
     context: &RequestContext,
     operation: &Keyed,
     response: &mut ServiceResponse,
+    room: &mut Room,
 ) -> (Ending, OutcomeKind) {
     let (settings, options, id) =
         (&context.settings, &context.settings.options, &operation.seal.id);
@@ -102,6 +115,10 @@ async fn of_response(
         return without_record(decision, facts.source);
     }
 
+    if let Some(Ok(body)) = &body {
+        // Before the record is made, so that those that wait have no copy. It must be made anyway.
+        *room = WRITES.room_for(body.len()).await.unwrap_or_default();
+    }
     let head = response.response().head();
     let (reply, kind) = match &body {
         Some(Ok(body)) if facts.has_upload_ended => (
@@ -124,7 +141,8 @@ async fn of_response(
             (Reply::Done, OutcomeKind::NotKept)
         }
     };
-    match (Record { evidence: operation.evidence(), reply }).seal(&operation.seal) {
+    let plain = Record { evidence: operation.evidence(), reply }.write();
+    match operation.seal.close_aside(plain).await {
         Ok(sealed) => (Ending::Record(sealed, settings.ttl(marker)), kind),
         Err(error) => {
             log::error!("cannot seal record {id}: {error}");
@@ -152,10 +170,11 @@ pub(super) async fn end_transaction(
     else {
         if let Ok(transaction) = transaction {
             // If this fails the connection is gone, and the server rolls back.
-            let _ = outcome.timing.call(|| transaction.roll_back()).await;
+            let _ = outcome.timing.call(CALL_LIMIT, || transaction.roll_back()).await;
         }
         return;
     };
+    let limit = planned.as_ref().map_or(CALL_LIMIT, |plan| plan.ending.time_limit());
     let completion = match planned {
         Some(Plan { claim, ending: Ending::Record(record, ttl), .. }) => {
             Some((&mut *claim.hold, &record[..], *ttl))
@@ -164,11 +183,11 @@ pub(super) async fn end_transaction(
     };
     let has_record = completion.is_some();
     let committed = match transaction {
-        Ok(transaction) => outcome.timing.call(|| transaction.commit(completion)).await,
+        Ok(transaction) => outcome.timing.call(limit, || transaction.commit(completion)).await,
         Err(error) => Err(error),
     };
     match committed {
-        Ok(()) if has_record => *planned = None,
+        Ok(()) if has_record => planned.take().iter_mut().for_each(|plan| plan.room.succeed()),
         Ok(()) => {}
         Err(error) => {
             let id = outcome.record_id.map(|id| format!(" of record {id}"));

@@ -10,7 +10,10 @@ use super::{
     outcome::Outcome,
     settings::Settings,
 };
-use crate::{key::Place, operation::held::Held};
+use crate::{
+    key::Place,
+    operation::{held::Held, shutdown::Running},
+};
 
 pub(crate) struct Layer {
     pub(crate) settings: Rc<Settings>,
@@ -23,6 +26,14 @@ impl Layer {
     /// The TTL, as far as it is known on the way in.
     pub(super) fn ttl(&self, request: &HttpRequest) -> Duration {
         self.settings.ttl(Idempotent::find(self.marker, request))
+    }
+
+    /// `None` during a shutdown, unless a layer further out has let the request in.
+    pub(super) fn enter(&self) -> Option<Running> {
+        match self.outer.as_ref().is_some_and(|outer| outer.operation.is_some()) {
+            true => Some(Running::new()),
+            false => self.settings.gate.enter(),
+        }
     }
 
     pub(super) fn place(&self) -> Place {

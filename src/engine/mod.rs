@@ -18,6 +18,7 @@ pub(crate) mod required;
 pub(crate) mod scope;
 pub(crate) mod serve;
 pub(crate) mod settings;
+mod stall;
 #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
 pub(crate) mod transaction;
 mod upload;

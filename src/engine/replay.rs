@@ -29,7 +29,7 @@ pub(super) async fn replay(
     operation: &Keyed,
     request: &mut ServiceRequest,
 ) -> Result<Result<HttpResponse, Refusal>, store::Error> {
-    let (version, plaintext) = operation.seal.open(sealed)?;
+    let (version, plaintext) = operation.seal.open_aside(sealed).await?;
     let record = Record::read(version, &plaintext)?;
     if !matches!(record.reply, Reply::Done)
         && let Err(refusal) = check_retry(layer, &record.evidence, operation, request).await

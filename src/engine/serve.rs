@@ -42,7 +42,16 @@ where
             return Ok(Box::pin(refuse(Some(settings), request, refusal, outcome)).await);
         }
     };
-    let claim = match admit(&layer, operation.as_ref(), &mut request, &mut outcome).await {
+    let running = operation.as_ref().and_then(|_| layer.enter());
+    let claim = match admit(
+        &layer,
+        operation.as_ref(),
+        running.is_some(),
+        &mut request,
+        &mut outcome,
+    )
+    .await
+    {
         Admission::Run(claim) => Some(claim),
         Admission::Unprotected => None,
         Admission::Replay(mut response) => {
@@ -50,12 +59,16 @@ where
             return Ok(request.into_response(response));
         }
         Admission::Refuse(refusal) => {
+            drop(running);
             return Ok(Box::pin(refuse(Some(settings), request, refusal, outcome)).await);
         }
     };
 
     let mut guard =
         ContextGuard::enter(&request, layer.context(operation, claim, &outcome), outcome);
+    if settings.store.transactions().is_some() {
+        guard.context.watch_upload(&mut request);
+    }
     let mut result = service.call(request).await.map(ServiceResponse::map_into_boxed_body);
     let ContextGuard { context, outcome, .. } = &mut guard;
 

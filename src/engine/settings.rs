@@ -14,7 +14,7 @@ use super::{
     outcome::Outcome,
     scope::ScopeSource,
 };
-use crate::{problem::Problem, record::CredentialHeaders, store::Store};
+use crate::{operation::shutdown::Gate, problem::Problem, record::CredentialHeaders, store::Store};
 
 /// What to do when a request cannot be given the full guarantee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +33,7 @@ pub(crate) struct Settings {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) scope: ScopeSource,
     pub(crate) options: Options,
+    pub(crate) gate: Gate,
 }
 
 /// The settings that have defaults.

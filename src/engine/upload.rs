@@ -3,9 +3,8 @@
 use std::{
     cell::RefCell,
     io, mem,
-    pin::Pin,
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Poll, ready},
     time::{Duration, Instant},
 };
 
@@ -19,17 +18,14 @@ use actix_web::{
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{timeout, timeout_at};
 
-use super::settings::Options;
+use super::{settings::Options, stall::Watched};
 use crate::{
     fingerprint::{Fingerprint, Head, Streaming},
-    operation::limit::LazyTimer,
     record::Seal,
     version::Version,
 };
 
 const READ_AHEAD: usize = 1 << 20;
-/// actix has no limit of its own, and a stalled upload would hold its key for ever.
-const STALL_LIMIT: Duration = Duration::from_secs(30);
 /// A form's reader stops at the last boundary, just short of the body's end.
 const TAIL_SIZE: usize = 1 << 10;
 const TAIL_TIME: Duration = Duration::from_millis(250);
@@ -54,7 +50,7 @@ impl Start {
 
 /// Reads ahead, and puts what it read back.
 pub(super) async fn peek(request: &mut ServiceRequest) -> Result<Start, Error> {
-    let mut body = Watched::new(request.take_payload());
+    let mut body = Watched::new(request.take_payload(), None);
     // Most bodies come in one chunk, which is not copied.
     let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
     while first.len() + joined.len() <= READ_AHEAD {
@@ -141,6 +137,10 @@ impl Upload {
         Ok(Self::Streaming(tee))
     }
 
+    pub(super) fn is_whole(&self) -> bool {
+        matches!(self, Self::Whole(_))
+    }
+
     /// Known once the body has been read to its end.
     pub(super) fn fingerprint(&self) -> Option<Fingerprint> {
         match self {
@@ -194,34 +194,9 @@ fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadErro
     })
 }
 
-/// A body that breaks off when it stalls.
-struct Watched {
-    payload: Payload,
-    stall: LazyTimer,
-}
-
-impl Watched {
-    fn new(payload: Payload) -> Self {
-        let stall = LazyTimer::default();
-        Self { payload, stall }
-    }
-}
-
-impl Stream for Watched {
-    type Item = Result<Bytes, PayloadError>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if let Poll::Ready(item) = self.payload.poll_next_unpin(cx) {
-            self.stall = LazyTimer::default();
-            return Poll::Ready(item);
-        }
-        ready!(self.stall.poll(STALL_LIMIT, cx));
-        let stalled = io::Error::new(io::ErrorKind::TimedOut, "the upload stalled for 30 s");
-        Poll::Ready(Some(Err(PayloadError::Io(stalled))))
-    }
-}
-
-fn into_payload(body: impl Stream<Item = Result<Bytes, PayloadError>> + 'static) -> Payload {
+pub(super) fn into_payload(
+    body: impl Stream<Item = Result<Bytes, PayloadError>> + 'static,
+) -> Payload {
     body.boxed_local().into()
 }
 

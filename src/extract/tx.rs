@@ -17,13 +17,15 @@ use crate::{
     },
     operation::limit::within_limit,
     problem::Cause,
-    store::{self, PostgresStore, StoreFuture},
+    store::{self, StoreFuture, sql::postgres, transfer::CALL_LIMIT},
 };
 
 /// Extracts a transaction that commits together with the response's record. A kill at any instant
 /// leaves the handler's writes and the record, or neither.
 ///
-/// It needs an [`Idempotency`](crate::Idempotency) on a [`PostgresStore`], whose pool it uses.
+/// It needs an [`Idempotency`](crate::Idempotency) on a [`PostgresStore`](crate::store::PostgresStore),
+/// whose pool it uses. It takes its connection once no other extractor is waiting for the body. An
+/// upload that stalls for 30 s after that is broken off.
 ///
 /// | The handler | Its writes | The client gets |
 /// | --- | --- | --- |
@@ -62,20 +64,23 @@ impl Tx {
             log::error!("cannot extract `Tx`: {cause}");
             ErrorInternalServerError("The transaction could not begin.")
         };
-        let store = context.as_ref().and_then(|v| v.settings.store.transactions()?.downcast_ref());
-        let (Some(pool), Some(context)) = (store.map(PostgresStore::pool).cloned(), context) else {
+        let pool = context.as_ref().and_then(|context| postgres::pool_of(&*context.settings.store));
+        let (Some(pool), Some(context)) = (pool.cloned(), context) else {
             return Err(misuse(
                 &"wrap the app in an `Idempotency` whose store is a `PostgresStore`",
             ));
         };
 
+        if let Some(reading) = context.reading.get() {
+            reading.make_way_for_transaction().await;
+        }
         let earlier = context.transaction.take().map_err(|error| misuse(&error))?;
         let earlier = earlier.and_then(|work| (work as Box<dyn Any>).downcast().ok());
         // From here on, a drop puts the slot in order.
         let mut tx = Self { transaction: earlier.map(|transaction| *transaction), context };
         if tx.transaction.is_none() {
             let begin = Box::pin(async { pool.begin().await.map_err(store::Error::unavailable) });
-            tx.transaction = Some(within_limit(begin).await.map_err(|error| {
+            tx.transaction = Some(within_limit(CALL_LIMIT, begin).await.map_err(|error| {
                 log::error!("cannot begin a transaction: {error}");
                 refuse(Some(&tx.context), Cause::StoreUnavailable, &request)
             })?);
@@ -124,7 +129,7 @@ impl fmt::Debug for Tx {
 
 impl Transaction for PgTransaction<'static> {
     fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()> {
-        Box::pin(PostgresStore::commit(*self, completion))
+        Box::pin(postgres::commit(*self, completion))
     }
 
     fn roll_back(self: Box<Self>) -> StoreFuture<'static, ()> {

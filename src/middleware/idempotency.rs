@@ -6,7 +6,7 @@ use super::service::{Entrance, Kind, transform};
 use crate::{
     engine::settings::Settings,
     operation::{limit::within_limit, shutdown},
-    store::{self, RecordId},
+    store::{self, RecordId, transfer::CALL_LIMIT},
 };
 
 /// The middleware, and a handle to its store. Clones share the store.
@@ -22,31 +22,37 @@ impl Idempotency {
     ///
     /// Refusals, logs and [`Outcome`](crate::Outcome) give the id.
     pub async fn forget(&self, id: RecordId) -> Result<bool, store::Error> {
-        within_limit(self.0.store.remove(id)).await
+        within_limit(CALL_LIMIT, self.0.store.remove(id)).await
     }
 
-    /// Waits for this process's handlers whose clients have gone, and for records that are still
-    /// being written.
-    ///
-    /// A worker stops as soon as it has no connections, so after `run()` is too late:
+    /// Waits for SIGTERM or SIGINT, and then [drains](Self::drain). It takes the place of actix's own
+    /// signal handling, which would cut off the handlers whose clients have gone.
     ///
     /// ```no_run
     /// # use actix_web::{App, HttpServer};
     /// # async fn serve(idempotency: actix_web_idempotency::Idempotency) -> std::io::Result<()> {
-    /// let handle = idempotency.clone();
+    /// let shutdown = idempotency.shutdown_signal();
     /// HttpServer::new(move || App::new().wrap(idempotency.clone()))
-    ///     .shutdown_signal(async move {
-    ///         // This replaces actix's own signals: add SIGTERM if you get it.
-    ///         let _ = actix_web::rt::signal::ctrl_c().await;
-    ///         handle.drain().await;
-    ///     })
+    ///     .shutdown_signal(shutdown)
     ///     .bind("127.0.0.1:8080")?
     ///     .run()
     ///     .await
     /// # }
     /// ```
+    pub fn shutdown_signal(&self) -> impl Future<Output = ()> + Send + use<> {
+        let gate = self.0.gate.clone();
+        async move {
+            shutdown::signal().await;
+            gate.drain().await;
+        }
+    }
+
+    /// Stops this `Idempotency` and its clones from admitting new keys, which then get 503. Then waits
+    /// up to 25 s for every claim in the process, even one whose client has gone.
+    ///
+    /// Call it before the server stops: a worker ends as soon as it has no connections.
     pub async fn drain(&self) {
-        shutdown::drain().await;
+        self.0.gate.drain().await;
     }
 }
 

@@ -38,7 +38,7 @@ impl Claimant<'_> {
     }
 
     fn ask(&self, timing: &mut Timing) -> impl Future<Output = Result<Claim, Error>> {
-        timing.call(|| self.store.claim(self.id, self.trace, self.ttl))
+        timing.call(self.store.claim_limit(), || self.store.claim(self.id, self.trace, self.ttl))
     }
 
     async fn wait_for_turn(&self, timing: &mut Timing) -> Result<Claim, Error> {

@@ -7,7 +7,10 @@ use bytes::Bytes;
 use tokio::time::sleep;
 
 use super::{holders::Holder, limit::within_limit, shutdown::Running, timing::Timing};
-use crate::store::{Error, Hold, RecordId};
+use crate::store::{
+    Error, Hold, RecordId,
+    transfer::{CALL_LIMIT, WRITES, time_for},
+};
 
 const RECORD_RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(50))
@@ -32,6 +35,15 @@ pub(crate) enum Ending {
     Abandon,
 }
 
+impl Ending {
+    pub(crate) fn time_limit(&self) -> Duration {
+        match self {
+            Self::Record(record, _) => CALL_LIMIT + time_for(record.len()),
+            Self::Release | Self::Abandon => CALL_LIMIT,
+        }
+    }
+}
+
 impl Held {
     pub(crate) fn new(id: RecordId, hold: Box<dyn Hold>) -> Self {
         Self { hold, holder: Holder::new(id) }
@@ -45,7 +57,7 @@ impl Held {
     /// in the background, under the same claim.
     pub(crate) async fn end(mut self, ending: Ending, timing: &mut Timing) -> bool {
         let hold = &mut *self.hold;
-        let call = timing.call(|| match &ending {
+        let call = timing.call(ending.time_limit(), || match &ending {
             Ending::Record(record, ttl) => hold.complete(record.clone(), *ttl),
             Ending::Release => hold.release(),
             Ending::Abandon => hold.abandon(),
@@ -74,7 +86,16 @@ impl Held {
                 break;
             }
             sleep(delay).await;
-            match within_limit(self.hold.complete(record.clone(), ttl)).await {
+            let attempt = async {
+                let mut room = WRITES.room_for(record.len()).await?;
+                within_limit(
+                    CALL_LIMIT + time_for(record.len()),
+                    self.hold.complete(record.clone(), ttl),
+                )
+                .await
+                .inspect(|()| room.succeed())
+            };
+            match attempt.await {
                 Ok(()) => return log::info!("record {id} is stored now"),
                 Err(next) => error = next,
             }

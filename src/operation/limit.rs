@@ -11,8 +11,6 @@ use tokio::time::{Sleep, sleep};
 
 use crate::store::{Error, StoreFuture};
 
-const STORE_CALL_LIMIT: Duration = Duration::from_secs(5);
-
 /// A timer that starts when it is first polled.
 #[derive(Default)]
 pub(crate) struct LazyTimer(Option<Pin<Box<Sleep>>>);
@@ -25,11 +23,14 @@ impl LazyTimer {
 }
 
 pub(crate) fn within_limit<T>(
+    limit: Duration,
     mut call: StoreFuture<'_, T>,
 ) -> impl Future<Output = Result<T, Error>> + Unpin {
     let mut timer = LazyTimer::default();
     poll_fn(move |cx| match call.as_mut().poll(cx) {
-        Poll::Pending => timer.poll(STORE_CALL_LIMIT, cx).map(|()| Err(Error::TimedOut)),
-        ready => ready,
+        Poll::Pending if limit < Duration::MAX => {
+            timer.poll(limit, cx).map(|()| Err(Error::TimedOut))
+        }
+        other => other,
     })
 }

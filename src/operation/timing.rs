@@ -18,10 +18,11 @@ impl Timing {
     /// Makes a store call, within its time limit, and counts its time.
     pub(crate) fn call<'a, T>(
         &mut self,
+        limit: Duration,
         call: impl FnOnce() -> StoreFuture<'a, T>,
     ) -> impl Future<Output = Result<T, Error>> {
         let started = Instant::now();
-        let mut call = within_limit(call());
+        let mut call = within_limit(limit, call());
         poll_fn(move |cx| {
             let poll = std::pin::Pin::new(&mut call).poll(cx);
             if poll.is_ready() {

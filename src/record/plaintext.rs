@@ -1,12 +1,11 @@
 //! A record before it is sealed, in postcard. The order of fields and variants is the format.
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
     credentials::{Credentials, Tokens},
     reply::Reply,
-    seal::Seal,
+    seal::Unsealed,
 };
 use crate::{fingerprint::Fingerprint, store::Error, version::Version};
 
@@ -42,13 +41,13 @@ struct Rest {
 }
 
 impl<'a> Record<'a> {
-    pub(crate) fn seal(self, seal: &Seal) -> Result<Bytes, Error> {
+    pub(crate) fn write(self) -> Unsealed {
         let Evidence { fingerprint, credentials: Credentials { tokens, cookies }, .. } =
             self.evidence;
         let start =
             Start { digest: fingerprint.map(|print| print.digest), tokens, reply: self.reply };
         let longest_match = fingerprint.map_or(0, |print| print.longest_match);
-        seal.close(&(start, Rest { cookies, longest_match }))
+        Unsealed::of(&(start, Rest { cookies, longest_match }))
     }
 
     pub(crate) fn read(version: Version, plaintext: &'a [u8]) -> Result<Self, Error> {

@@ -5,8 +5,10 @@
 
 use aes_gcm::{AeadInOut, Aes128Gcm, KeyInit};
 use bytes::Bytes;
+use futures_util::FutureExt;
 use postcard::ser_flavors::Size;
 use serde::Serialize;
+use tokio::task::spawn_blocking;
 
 use crate::{
     digest,
@@ -19,6 +21,25 @@ const KEY: usize = 16;
 const NONCE: usize = 12;
 const TAG: usize = 16;
 
+/// A larger record would keep a worker from its other requests.
+const LARGEST_ON_WORKER: usize = 1 << 20;
+
+/// A plaintext, with room around it for its seal.
+pub(crate) struct Unsealed(postcard::Result<Vec<u8>>);
+
+impl Unsealed {
+    pub(super) fn of(value: &impl Serialize) -> Self {
+        Self(postcard::serialize_with_flavor(value, Size::default()).and_then(|size| {
+            let mut bytes = Vec::with_capacity(1 + NONCE + size + TAG);
+            bytes.extend([Version::CURRENT as u8; 1 + NONCE]);
+            let mut bytes = postcard::to_io(value, bytes)?;
+            bytes.extend([0; TAG]);
+            Ok(bytes)
+        }))
+    }
+}
+
+#[derive(Clone)]
 pub(crate) struct Seal {
     pub(crate) id: RecordId,
     /// The cipher's key, then the fingerprint's.
@@ -31,12 +52,31 @@ impl Seal {
         Self { id, secret }
     }
 
-    pub(super) fn close(&self, record: &impl Serialize) -> Result<Bytes, Error> {
-        let size = postcard::serialize_with_flavor(record, Size::default());
-        let mut sealed =
-            vec![Version::CURRENT as u8; 1 + NONCE + size.map_err(Error::unavailable)? + TAG];
+    pub(crate) async fn close_aside(&self, plain: Unsealed) -> Result<Bytes, Error> {
+        match plain.0.as_ref().map_or(0, Vec::len) {
+            ..=LARGEST_ON_WORKER => self.close(plain),
+            _ => self.on_another_thread(|seal| seal.close(plain)).await,
+        }
+    }
+
+    pub(crate) async fn open_aside(&self, sealed: Bytes) -> Result<(Version, Bytes), Error> {
+        match sealed.len() {
+            ..=LARGEST_ON_WORKER => self.open(sealed),
+            _ => self.on_another_thread(|seal| seal.open(sealed)).await,
+        }
+    }
+
+    fn on_another_thread<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let seal = self.clone();
+        spawn_blocking(move || job(&seal)).map(|joined| joined.map_err(Error::unavailable)?)
+    }
+
+    pub(crate) fn close(&self, plain: Unsealed) -> Result<Bytes, Error> {
+        let mut sealed = plain.0.map_err(Error::unavailable)?;
         let (nonce, text, tag) = split(&mut sealed)?;
-        postcard::to_slice(record, text).map_err(Error::unavailable)?;
         *nonce = rand::random();
         let made = (self.cipher())
             .encrypt_inout_detached(

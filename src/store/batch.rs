@@ -14,8 +14,9 @@ use super::error::Error;
 
 const MAX_LENGTH: usize = 64;
 
+pub(super) type Queued<C, R> = (C, oneshot::Sender<Result<R, Error>>);
 /// Empty once it has been closed.
-type Queue<C, R> = Mutex<Vec<(C, oneshot::Sender<Result<R, Error>>)>>;
+type Queue<C, R> = Mutex<Vec<Queued<C, R>>>;
 
 /// Each thread's open batch. The task that will send it owns it.
 pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<Weak<Queue<C, R>>>>);
@@ -61,13 +62,15 @@ impl<C: Send, R: Send> Batches<C, R> {
 }
 
 impl<C, R> Batch<C, R> {
-    /// Leaves out the commands whose callers have stopped waiting.
     pub(super) fn close(self) -> (Vec<C>, Callers<R>) {
-        let queue = mem::take(&mut *self.0.lock());
-        let (commands, senders) =
-            queue.into_iter().filter(|(_, sender)| !sender.is_closed()).unzip();
-        (commands, Callers(senders))
+        still_wanted(mem::take(&mut *self.0.lock()))
     }
+}
+
+/// Leaves out the commands whose callers have stopped waiting.
+pub(super) fn still_wanted<C, R>(queue: Vec<Queued<C, R>>) -> (Vec<C>, Callers<R>) {
+    let (commands, senders) = queue.into_iter().filter(|(_, sender)| !sender.is_closed()).unzip();
+    (commands, Callers(senders))
 }
 
 impl<R> Callers<R> {

@@ -22,7 +22,10 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::{Claim, Hold, RecordId, Store};
+use super::{
+    contract::{Claim, Hold, Store},
+    id::RecordId,
+};
 
 const LONG: Duration = Duration::from_secs(600);
 const SHORT: Duration = Duration::from_secs(1);
@@ -41,9 +44,41 @@ pub async fn run(store: impl Store) {
     remove_takes_one_id_only(s).await;
     let expiry = futures_util::future::join(records_expire(s), traces_expire(s));
     futures_util::future::join(expiry, a_live_claim_outlasts_its_ttl(s)).await;
-    one_of_many_racers_wins(&store).await;
-    holders_never_overlap(&store).await;
+    let handles = [Arc::clone(&store), store];
+    one_of_many_racers_wins(&handles).await;
+    holders_never_overlap(&handles).await;
 }
+
+/// Runs every case, and those for a store that processes share.
+///
+/// Make the two handles as two processes would, on one backend. `lease` is how long they keep a claim
+/// that is not renewed; the cases take three times that. For a store without leases it is zero.
+pub async fn run_shared(one: impl Store, other: impl Store, lease: Duration) {
+    let handles: Handles = [Arc::new(one), Arc::new(other)];
+    run(Arc::clone(&handles[0])).await;
+    let [one, other] = [&*handles[0], &*handles[1]];
+    other.open().expect("the store opens");
+
+    let id = fresh_id();
+    let mut hold = expect_won(one, id, LONG).await;
+    let claim = other.claim(id, b"later", LONG).await.expect("claim");
+    assert!(matches!(claim, Claim::Busy), "the other handle does not see a claim: {claim:?}");
+    for _ in 0..6 {
+        sleep(lease / 2).await;
+        let claim = other.claim(id, b"later", LONG).await.expect("claim");
+        assert!(matches!(claim, Claim::Busy), "a live holder's lease was not renewed: {claim:?}");
+    }
+    hold.complete("shared".into(), LONG).await.expect("complete");
+    expect_record(other, id, b"shared").await;
+    assert!(other.remove(id).await.expect("remove"), "remove found nothing");
+    expect_won(one, id, LONG).await.abandon().await.expect("abandon");
+    expect_interrupted(other, id).await;
+
+    one_of_many_racers_wins(&handles).await;
+    holders_never_overlap(&handles).await;
+}
+
+type Handles = [Arc<dyn Store>; 2];
 
 async fn records_come_back_whole(store: &dyn Store) {
     for size in [0, 1, 300, 9000, 1 << 20] {
@@ -133,14 +168,14 @@ async fn a_live_claim_outlasts_its_ttl(store: &dyn Store) {
     expect_record(store, id, b"late").await;
 }
 
-async fn one_of_many_racers_wins(store: &Arc<dyn Store>) {
+async fn one_of_many_racers_wins(handles: &Handles) {
     let mut ids: Vec<_> = (0..25).map(|_| fresh_id()).collect();
     for _ in 0..25 {
-        ids.push(abandoned(&**store, LONG).await);
+        ids.push(abandoned(&*handles[0], LONG).await);
     }
     let (count, wins) = (ids.len(), Arc::new(AtomicUsize::new(0)));
     let counter = Arc::clone(&wins);
-    race(store, async move |store| {
+    race(handles, async move |store| {
         for &id in &ids {
             match when_free(store, id).await {
                 Claim::Won(mut hold) | Claim::Interrupted { mut hold, .. } => {
@@ -155,9 +190,9 @@ async fn one_of_many_racers_wins(store: &Arc<dyn Store>) {
     assert_eq!(wins.load(SeqCst), count, "each id has exactly one winner");
 }
 
-async fn holders_never_overlap(store: &Arc<dyn Store>) {
+async fn holders_never_overlap(handles: &Handles) {
     let (id, holders) = (fresh_id(), Arc::new(AtomicUsize::new(0)));
-    race(store, async move |store| {
+    race(handles, async move |store| {
         for _ in 0..300 {
             match store.claim(id, b"", LONG).await.expect("claim") {
                 Claim::Won(mut hold) => {
@@ -175,11 +210,12 @@ async fn holders_never_overlap(store: &Arc<dyn Store>) {
 }
 
 /// Runs `racer` on six threads at once.
-async fn race(store: &Arc<dyn Store>, racer: impl AsyncFn(&dyn Store) + Send + Sync + 'static) {
+async fn race(handles: &Handles, racer: impl AsyncFn(&dyn Store) + Send + Sync + 'static) {
     const THREADS: usize = 6;
     let (racer, barrier) = (Arc::new(racer), Arc::new(Barrier::new(THREADS)));
-    let threads = (0..THREADS).map(|_| {
-        let (store, racer, barrier) = (Arc::clone(store), Arc::clone(&racer), Arc::clone(&barrier));
+    let threads = (0..THREADS).map(|index| {
+        let (store, racer, barrier) =
+            (Arc::clone(&handles[index % 2]), Arc::clone(&racer), Arc::clone(&barrier));
         // The caller's runtime drives the I/O, so that pooled connections outlive the racers.
         let runtime = tokio::runtime::Handle::current();
         tokio::task::spawn_blocking(move || {

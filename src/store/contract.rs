@@ -5,7 +5,7 @@ use std::{any::Any, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{error::Error, id::RecordId};
+use super::{error::Error, id::RecordId, transfer::CALL_LIMIT};
 
 /// What a store call returns: `Box::pin(async move { .. })`.
 pub type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
@@ -13,7 +13,8 @@ pub type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
 /// Keeps, under each id, nothing, a claim's trace, or a record.
 ///
 /// A store that cannot tell what an id holds must fail: a wrong [`Claim::Won`] is a second order.
-/// The middleware drops a call's future after five seconds.
+/// The middleware drops a call's future after five seconds, and four more for each MiB of a large
+/// record. For a server that cannot see a holder die, build on [`lease`](super::lease).
 pub trait Store: Send + Sync + 'static {
     /// Returns the id's live record, or tries to become its one holder, in one atomic step.
     ///
@@ -30,6 +31,12 @@ pub trait Store: Send + Sync + 'static {
     /// Checks the store's settings when a middleware is built. An error stops the start.
     fn open(&self) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// When the middleware gives up on a claim. Only a store that keeps its own limits may raise it.
+    #[doc(hidden)]
+    fn claim_limit(&self) -> Duration {
+        CALL_LIMIT
     }
 
     /// Lets an extractor such as `postgres::Tx` find the store whose transaction it opens.
@@ -91,24 +98,51 @@ impl fmt::Debug for Claim {
     }
 }
 
+/// The methods of a `Store` that passes every call on to another.
+macro_rules! forward_store {
+    (|$this:ident| $inner:expr) => {
+        fn claim<'a>(
+            &'a self,
+            id: crate::store::id::RecordId,
+            trace: &'a [u8],
+            ttl: std::time::Duration,
+        ) -> crate::store::contract::StoreFuture<'a, crate::store::contract::Claim> {
+            let $this = self;
+            $inner.claim(id, trace, ttl)
+        }
+
+        fn remove(
+            &self,
+            id: crate::store::id::RecordId,
+        ) -> crate::store::contract::StoreFuture<'_, bool> {
+            let $this = self;
+            $inner.remove(id)
+        }
+
+        fn describe(&self) -> String {
+            let $this = self;
+            $inner.describe()
+        }
+
+        fn open(&self) -> Result<(), crate::store::error::Error> {
+            let $this = self;
+            $inner.open()
+        }
+
+        fn claim_limit(&self) -> std::time::Duration {
+            let $this = self;
+            $inner.claim_limit()
+        }
+
+        fn transactions(&self) -> Option<&dyn std::any::Any> {
+            let $this = self;
+            $inner.transactions()
+        }
+    };
+}
+#[allow(unused_imports, reason = "only some features use it elsewhere")]
+pub(super) use forward_store;
+
 impl<S: Store + ?Sized> Store for Arc<S> {
-    fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
-        S::claim(self, id, trace, ttl)
-    }
-
-    fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {
-        S::remove(self, id)
-    }
-
-    fn describe(&self) -> String {
-        S::describe(self)
-    }
-
-    fn open(&self) -> Result<(), Error> {
-        S::open(self)
-    }
-
-    fn transactions(&self) -> Option<&dyn Any> {
-        S::transactions(self)
-    }
+    forward_store!(|this| **this);
 }

@@ -13,6 +13,10 @@ pub(super) fn millis(ttl: Duration) -> u64 {
     ttl.clamp(Duration::from_millis(1), LONGEST_TTL).as_millis() as u64
 }
 
+pub(super) fn in_whole_millis(ttl: Duration) -> Duration {
+    Duration::from_millis(millis(ttl))
+}
+
 /// The time between sweeps: a minute, or the shortest TTL in use, but at least a second.
 pub(super) struct SweepInterval(AtomicU64);
 

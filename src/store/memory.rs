@@ -13,7 +13,12 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Claim, Error, Hold, LONGEST_TTL, RecordId, Store, StoreFuture};
+use super::{
+    contract::{Claim, Hold, Store, StoreFuture},
+    error::Error,
+    expiry::LONGEST_TTL,
+    id::RecordId,
+};
 
 const SHARDS: usize = 64;
 const DEFAULT_MAX_SIZE: usize = 512 << 20;

@@ -33,21 +33,21 @@ mod error;
 mod expiry;
 mod file;
 mod id;
-#[cfg(any(feature = "redis", feature = "postgres"))]
-mod lease;
+pub mod lease;
 mod memory;
-#[cfg(feature = "postgres")]
-mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "postgres")]
+pub(crate) mod sql;
+pub(crate) mod transfer;
 
 pub use bytes::Bytes;
 
 pub(crate) use self::expiry::LONGEST_TTL;
-#[cfg(feature = "postgres")]
-pub use self::postgres::PostgresStore;
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
+#[cfg(feature = "postgres")]
+pub use self::sql::postgres::PostgresStore;
 pub use self::{
     contract::{Claim, Hold, Store, StoreFuture},
     error::Error,

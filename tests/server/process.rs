@@ -33,26 +33,30 @@ async fn main() -> io::Result<()> {
         }
         builder
     };
-    let handle = env::var("DRAIN").is_ok().then(|| builder().build()).transpose()?;
     let spelling = if env::var("WRAP").is_ok() { Spelling::Wrap } else { Spelling::Data };
     let state = web::Data::new(State { keeps_ledger: true, ..State::default() });
 
     // A file size limit stands in for a full disk, and must not end the process.
     let too_large = signal::unix::SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw());
     let _ignored = signal::unix::signal(too_large)?;
-    let mut terminate = signal::unix::signal(signal::unix::SignalKind::terminate())?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     eprintln!("Listening on http://{}", listener.local_addr()?);
-    HttpServer::new(move || shop::app(builder(), spelling, state.clone()))
-        .workers(number("WORKERS", 2) as usize)
-        .shutdown_timeout(0)
-        .shutdown_signal(async move {
-            terminate.recv().await;
-            if let Some(handle) = handle {
-                handle.drain().await;
-            }
-        })
-        .listen(listener)?
-        .run()
-        .await
+    let workers = number("WORKERS", 2) as usize;
+    if env::var("DRAIN").is_ok() {
+        let idempotency = builder().build()?;
+        let shutdown = idempotency.shutdown_signal();
+        let app = move || {
+            shop::with_outer_middleware(
+                shop::routes(spelling, state.clone()).wrap(idempotency.clone()),
+            )
+        };
+        return HttpServer::new(app)
+            .workers(workers)
+            .shutdown_signal(shutdown)
+            .listen(listener)?
+            .run()
+            .await;
+    }
+    let app = move || shop::app(builder(), spelling, state.clone());
+    HttpServer::new(app).workers(workers).shutdown_timeout(0).listen(listener)?.run().await
 }

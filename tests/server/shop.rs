@@ -25,6 +25,8 @@ use actix_web::{
     rt::time::{sleep, timeout},
     web::{self, Bytes},
 };
+#[cfg(feature = "postgres")]
+use actix_web_idempotency::postgres::Tx;
 use actix_web_idempotency::{
     Builder, Disposition, Idempotency, IdempotencyKey, Idempotent, Outcome, RequireKey,
     store::{self, Store},
@@ -63,11 +65,21 @@ pub(crate) async fn open_store(place: &str, lease: Duration) -> Arc<dyn Store> {
         Some(("redis" | "rediss", _)) => {
             Arc::new(store::RedisStore::connect(place).await.unwrap().lease(lease))
         }
+        #[cfg(feature = "redis")]
+        Some((kind @ ("cluster" | "sentinel"), addresses)) => {
+            let urls = addresses.split(',').map(|address| format!("redis://{address}"));
+            let store = match kind {
+                "cluster" => store::RedisStore::connect_cluster(urls).await,
+                _ => store::RedisStore::connect_sentinel(urls, "shop").await,
+            };
+            Arc::new(store.unwrap().lease(lease))
+        }
         #[cfg(feature = "postgres")]
         Some(("postgres", _)) => {
             let pool = sqlx::PgPool::connect(place).await.unwrap();
             Arc::new(store::PostgresStore::new(pool).await.unwrap().lease(lease))
         }
+        Some(("memory", _)) => Arc::new(store::MemoryStore::isolated().max_size(usize::MAX)),
         Some(("unsynced", dir)) => Arc::new(store::FileStore::new(dir).durable(false)),
         Some(_) => panic!("no store for {place} with a lease of {lease:?}"),
         None => Arc::new(store::FileStore::new(place)),
@@ -104,6 +116,10 @@ pub(crate) fn app(
     spelling: Spelling,
     state: web::Data<State>,
 ) -> App<impl Factory> {
+    with_outer_middleware(routes(spelling, state).wrap(builder))
+}
+
+pub(crate) fn routes(spelling: Spelling, state: web::Data<State>) -> App<impl Factory> {
     let routes = |config: &mut web::ServiceConfig| {
         let mut mark = |resource: Resource, marker: Idempotent| match spelling {
             Spelling::Data => drop(config.service(resource.app_data(marker).wrap(from_fn(fail)))),
@@ -120,11 +136,17 @@ pub(crate) fn app(
         mark(web::resource("/strict").route(web::to(handle).wrap(RequireKey)), Idempotent);
         #[cfg(feature = "postgres")]
         mark(web::resource("/tx").to(insert_order), Idempotent);
+        #[cfg(feature = "postgres")]
+        mark(web::resource("/tx/first").to(async |_: Tx, body: Bytes| body), Idempotent);
+        #[cfg(feature = "postgres")]
+        mark(web::resource("/tx/last").to(async |body: Bytes, _: Tx| body), Idempotent);
     };
     (App::new().app_data(state).configure(routes).configure(controls))
         .route("/unmarked", web::to(handle))
-        .wrap(builder)
-        .wrap(from_fn(time_out_and_report))
+}
+
+pub(crate) fn with_outer_middleware(app: App<impl Factory>) -> App<impl Factory> {
+    app.wrap(from_fn(time_out_and_report))
         .wrap(from_fn(authenticate))
         .wrap(actix_cors::Cors::permissive())
 }
@@ -214,13 +236,17 @@ async fn insert_order(
     request: HttpRequest,
     body: web::Payload,
     key: Option<IdempotencyKey>,
-    mut tx: actix_web_idempotency::postgres::Tx,
+    mut tx: Tx,
 ) -> Result<HttpResponse> {
     let (script, key) = (Script::of(&request), key.as_ref().map(IdempotencyKey::as_str));
     let insert = "INSERT INTO orders (key, parent) VALUES ($1, $2) RETURNING id";
     let insert = sqlx::query_scalar(insert).bind(key).bind(script.get("orphan").map(|_| -1_i64));
     let id =
         insert.fetch_one(&mut *tx).await.map_err(actix_web::error::ErrorInternalServerError)?;
+    if let Some(setting) = request.headers().get("x-set") {
+        let statement = format!("SET LOCAL {}", setting.to_str().unwrap());
+        sqlx::raw_sql(sqlx::AssertSqlSafe(statement)).execute(&mut *tx).await.unwrap();
+    }
     if script.get("swallow").is_some() {
         sqlx::query("SELECT 1 / 0").execute(&mut *tx).await.unwrap_err();
     }

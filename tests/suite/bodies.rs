@@ -49,9 +49,7 @@ async fn an_upload_of_200_mib_passes_in_64_mib() {
     // Headers that never end, which a parser would buffer.
     upload("malformed", "one", "--one\r\n".to_owned()).await.0.ran(201);
 
-    let status = fs::read_to_string(format!("/proc/{}/status", server.pid().as_raw_pid())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 64 << 10, "{peak}");
+    assert!(server.peak_memory() < 64 << 20, "{}", server.peak_memory());
 }
 
 #[actix_web::test]

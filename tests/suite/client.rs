@@ -261,3 +261,25 @@ async fn a_hundred_clients_that_fail_together_come_back_spread_out() {
         seen[100..].iter().map(|retry| wait(retry).as_millis() / 100).collect();
     assert!(seen.len() == 200 && tenths.len() >= 8, "{tenths:?}");
 }
+
+#[actix_web::test]
+async fn a_redirect_never_repeats_a_write_without_a_key() {
+    for target in ["/orders/1", "/orders"] {
+        let server = Server::of(move || {
+            let write = move |_: web::Bytes, state: web::Data<crate::support::shop::State>| {
+                state.runs.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+                std::future::ready(
+                    HttpResponse::SeeOther().insert_header(("location", target)).finish(),
+                )
+            };
+            App::new()
+                .route("/orders", web::post().to(write))
+                .default_service(web::to(HttpResponse::TooManyRequests))
+        });
+        let retry = IdempotentRetry::without_keys()
+            .backoff(Duration::from_millis(1), Duration::from_millis(1));
+        let response =
+            client(retry).post(server.url("/orders")).body("order").send().await.unwrap();
+        assert_eq!((response.status().as_u16(), server.runs().await), (429, 1));
+    }
+}

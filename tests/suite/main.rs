@@ -16,6 +16,7 @@ mod ecosystem;
 mod examples;
 mod failures;
 mod formats;
+mod large;
 #[cfg(any(feature = "redis", feature = "postgres"))]
 mod leases;
 mod logins;
@@ -26,5 +27,8 @@ mod processes;
 mod properties;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "redis")]
+mod redis_fleets;
 mod replays;
 mod settings;
+mod shutdown;

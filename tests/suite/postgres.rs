@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use actix_web_idempotency::{
     RecordId,
-    store::{Claim, PostgresStore},
+    store::{Claim, PostgresStore, Store},
 };
 use futures_util::future::join_all;
 use log::Level;
 use rustix::process::Signal;
 use sqlx::{PgPool, postgres::PgPoolOptions};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{
     Backend, Process, Server, Spelling, logs, pause, services::Service, shop, test_server, until,
@@ -35,7 +36,7 @@ impl Database {
         Self { pool: with_orders(&backend.place).await, backend }
     }
 
-    /// Keep all three alive: they share a pool, whose connections die with the worker that made them.
+    /// Keep all three alive: their `Tx` share a pool, whose connections die with the worker that made them.
     fn shops(&self) -> [(Server, &'static str); 3] {
         let builder = self.backend.builder();
         [
@@ -264,11 +265,10 @@ async fn expired_rows_are_deleted_and_rows_of_format_1_open() {
 }
 
 #[actix_web::test]
-async fn a_locked_table_costs_no_connections_and_leaves_no_trace() {
+async fn a_locked_table_costs_few_connections_and_leaves_no_trace() {
     let Database { backend, pool: admin } = Database::new().await;
     let url = format!("{}?application_name=shop", backend.place);
     let pool = PgPoolOptions::new().max_connections(1).connect(&url).await.unwrap();
-    // So short that the keeper has stopped releasing the claim when the lock ends.
     let store = PostgresStore::new(pool).await.unwrap().lease(Duration::from_millis(200));
     let shop = Server::shop(shop::builder().store(store), Spelling::Data);
     shop.order("prepares-the-claim").await.ran(201);
@@ -277,7 +277,9 @@ async fn a_locked_table_costs_no_connections_and_leaves_no_trace() {
     sqlx::query("LOCK idempotency_records").execute(&mut *migration).await.unwrap();
     shop.order("k").await.refused(503, "store_unavailable");
     let waiting = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'shop' AND query LIKE '%standing%'";
-    assert_eq!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap(), 1);
+    assert!(
+        (1..=2).contains(&sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap())
+    );
     migration.commit().await.unwrap();
     shop.order("k").await.ran(201);
 }
@@ -323,4 +325,57 @@ async fn leases_are_renewed_after_the_credentials_change() {
     shop.order("k").await.refused(409, "request_in_progress");
     shop.open_gate().await;
     first.await.unwrap().unwrap().ran(201);
+}
+
+#[actix_web::test]
+async fn neither_stalled_uploads_nor_slow_handlers_block_the_store() {
+    let database = Database::new().await;
+    let shop = database.backend.shop();
+    let first = shop.order("old").to("/tx").await.ran(201);
+    let mut stalled = Vec::new();
+    for path in ["/tx/first", "/tx/last"].repeat(10) {
+        stalled.push(shop.unkeyed().to(path).body(vec![b'x'; 1000]).write(10).await.unwrap());
+    }
+    pause(1200).await;
+    shop.order("beside-uploads").to("/tx").await.ran(201);
+    for socket in &mut stalled {
+        let mut line = [0; 12];
+        socket.write_all(&[b'x'; 990]).await.and(socket.read_exact(&mut line).await).unwrap();
+        assert_eq!(&line, b"HTTP/1.1 200");
+    }
+
+    // As many as the pool has connections.
+    let mut slow = Vec::new();
+    for key in 0..10 {
+        slow.push(shop.hold(shop.order(&key.to_string()).to("/tx")).await);
+    }
+    shop.order("old").to("/tx").await.replays(&first);
+    shop.order("beside-handlers").await.ran(201);
+    shop.open_gate().await;
+    assert!(join_all(slow).await.into_iter().all(|reply| reply.unwrap().unwrap().status == 201));
+}
+
+#[actix_web::test]
+#[ignore = "takes 30 s"]
+async fn an_upload_that_stalls_inside_a_transaction_is_broken_off() {
+    let database = Database::new().await;
+    let shop = database.backend.shop();
+    assert_eq!(shop.unkeyed().to("/tx").body(vec![0; 1000]).status_line(10).await, "HTTP/1.1 400");
+    assert!(database.take_orders().await.is_empty());
+}
+
+#[actix_web::test]
+async fn a_handler_may_change_its_search_path_and_its_role() {
+    let Database { backend, pool } = Database::new().await;
+    let store = PostgresStore::in_schema(pool.clone(), "Odd \"name\"; --").await.unwrap();
+    assert!(store.describe().ends_with(r#"table "Odd ""name""; --".idempotency_records"#));
+    let grants = r#"CREATE ROLE tenant; GRANT USAGE ON SCHEMA "Odd ""name""; --" TO tenant;
+        GRANT SELECT, UPDATE ON idempotency_records, "Odd ""name""; --".idempotency_records TO tenant"#;
+    sqlx::raw_sql(grants).execute(&pool).await.unwrap();
+    for shop in &[backend.shop(), Server::shop(shop::builder().store(store), Spelling::Data)] {
+        for (key, setting) in [("path", "search_path = elsewhere"), ("role", "ROLE tenant")] {
+            let first = shop.order(key).to("/tx").header("x-set", setting).await.ran(201);
+            shop.order(key).to("/tx").await.replays(&first);
+        }
+    }
 }

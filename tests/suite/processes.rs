@@ -6,13 +6,12 @@ use futures_util::future::join_all;
 use rustix::process::Signal;
 use sha2::{Digest, Sha256};
 
-use crate::support::{Backend, Process, copy_of_test_server, pause, reset, test_server};
+use crate::support::{Backend, Process, copy_of_test_server, pause, test_server};
 
 on_stores!([file, redis, postgres] [
     copies_sent_to_three_processes_run_once,
     a_killed_attempt_is_noticed,
     a_forced_shutdown_is_noticed,
-    drain_waits_for_a_handler_whose_client_has_gone,
     a_handler_that_blocks_its_worker_keeps_its_claim,
 ]);
 
@@ -62,17 +61,6 @@ async fn a_forced_shutdown_is_noticed(backend: Backend) {
     assert!(doomed.exit().await.success() && first.await.unwrap().is_err());
     assert!(!doomed.output().contains("panicked"), "{}", doomed.output());
     backend.process(&[]).await.order("k").await.recovered(201);
-}
-
-async fn drain_waits_for_a_handler_whose_client_has_gone(backend: Backend) {
-    let mut leaving = backend.process(&[("DRAIN", "1")]).await;
-    let socket = leaving.order("k").doing("sleep=2000").write(usize::MAX).await.unwrap();
-    leaving.until_runs(1).await;
-    reset(socket);
-    pause(100).await;
-    leaving.signal(Signal::TERM);
-    assert!(leaving.exit().await.success());
-    assert!(backend.process(&[]).await.order("k").await.is_replay());
 }
 
 async fn a_handler_that_blocks_its_worker_keeps_its_claim(backend: Backend) {

@@ -16,13 +16,7 @@ use crate::support::{
     shop, until,
 };
 
-fn cli(server: &Service, args: &[&str]) -> String {
-    let mut cli = Command::new(find("redis-cli"));
-    let output = cli.args(["-p", &server.address.port().to_string()]).args(args).output().unwrap();
-    String::from_utf8_lossy(&output.stdout).trim().to_owned()
-}
-
-async fn works(store: RedisStore) {
+pub(crate) async fn works(store: RedisStore) {
     let shop = Server::shop(shop::builder().store(store.clone()), Spelling::Data);
     let retry = async |key: usize| {
         let first = shop.order(&key.to_string()).await.ran(201);
@@ -42,26 +36,18 @@ async fn valkey() {
 
 #[actix_web::test]
 async fn a_cluster_of_three() {
-    let nodes =
-        join_all((0..3).map(|_| Service::redis("redis-server", &["--cluster-enabled", "yes"])))
-            .await;
-    let addresses: Vec<_> = nodes.iter().map(|node| node.address.to_string()).collect();
-    cli(
-        &nodes[0],
-        &["--cluster", "create", &addresses[0], &addresses[1], &addresses[2], "--cluster-yes"],
-    );
-    let is_up = |node| cli(node, &["cluster", "info"]).contains("cluster_state:ok");
-    until("the cluster is up", async || nodes.iter().all(is_up)).await;
-
-    let url = format!("redis://{}", addresses[0]);
+    let nodes = Service::cluster(0, "15000").await;
+    let url = format!("redis://{}", nodes[0].address);
     assert!(RedisStore::connect(&url).await.unwrap_err().to_string().contains("connect_cluster"));
     let _ = logs::capture();
-    cli(&nodes[2], &["config", "set", "maxmemory-policy", "volatile-ttl"]);
+    nodes[2].cli(&["config", "set", "maxmemory-policy", "volatile-ttl"]);
     let store =
         RedisStore::connect_cluster([url]).await.unwrap().lease(std::time::Duration::from_secs(1));
-    assert!(logs::has(Level::Warn, &[&addresses[0], "may evict"]));
+    assert!(store.open().unwrap_err().to_string().contains("volatile-ttl"));
+    let store = store.allow_eviction();
+    assert!(logs::has(Level::Warn, &[&nodes[0].address.to_string(), "may evict"]));
     works(store).await;
-    assert!(nodes.iter().all(|node| cli(node, &["dbsize"]) != "0"));
+    assert!(nodes.iter().all(|node| node.cli(&["dbsize"]) != "0"));
 }
 
 #[actix_web::test]
@@ -123,7 +109,7 @@ async fn a_first_request_is_two_commands_and_a_replay_one() {
 
     for expected in [2, 1] {
         shop.order("k").await;
-        cli(server, &["echo", "counted"]);
+        server.cli(&["echo", "counted"]);
         let mut commands = 0;
         while let Some(line) =
             lines.next_line().await.unwrap().filter(|line| !line.contains("counted"))
@@ -148,7 +134,7 @@ async fn prefixes_are_apart_and_expired_keys_leave() {
         shop.order("l").doing("disposition=Unknown").await.ran(201);
     }
     pause(1000).await;
-    until("the keys have left", async || cli(server, &["dbsize"]) == "0").await;
+    until("the keys have left", async || server.cli(&["dbsize"]) == "0").await;
 }
 
 #[actix_web::test]
@@ -156,18 +142,18 @@ async fn a_full_or_damaged_server_refuses() {
     let backend = Backend::redis().await;
     let (shop, server) = (backend.shop(), Service::of(&backend));
     let first = shop.order("k").await.ran(201);
-    cli(server, &["config", "set", "maxmemory", "1"]);
+    server.cli(&["config", "set", "maxmemory", "1"]);
     shop.order("new").await.refused(503, "store_unavailable");
-    cli(server, &["config", "set", "maxmemory", "0"]);
+    server.cli(&["config", "set", "maxmemory", "0"]);
     shop.order("k").await.replays(&first);
 
     let key = format!("idempotency:{}", first.header("x-record").unwrap());
     for value in ["", "R", "Rubbish", "Cut", "?"] {
-        cli(server, &["set", &key, value]);
+        server.cli(&["set", &key, value]);
         shop.order("k").await.refused(503, "store_unavailable");
     }
-    cli(server, &["del", &key]);
-    cli(server, &["lpush", &key, "another type"]);
+    server.cli(&["del", &key]);
+    server.cli(&["lpush", &key, "another type"]);
     shop.order("k").await.refused(503, "store_unavailable");
     assert_eq!(shop.runs().await, 1);
     assert!(
@@ -195,7 +181,7 @@ async fn stored_values_of_format_1_open() {
     let backend = Backend::redis().await;
     let claim = async |byte, value: &str| {
         let id = RecordId::from([byte; 32]);
-        cli(Service::of(&backend), &["set", &format!("idempotency:{id}"), value, "EX", "60"]);
+        Service::of(&backend).cli(&["set", &format!("idempotency:{id}"), value, "EX", "60"]);
         backend.store.claim(id, b"", std::time::Duration::from_secs(60)).await.unwrap()
     };
     assert!(matches!(claim(1, "Rsealed").await, Claim::Recorded(record) if record == "sealed"));

@@ -24,10 +24,8 @@ use crate::store::{
     contract::{Claim, Hold, Store, StoreFuture},
     error::Error,
     id::RecordId,
+    transfer::LARGE,
 };
-
-/// A larger record would hold up the claims in its batch.
-const LARGE: usize = 64 << 10;
 
 /// Keeps records in a directory, shared by every worker and process that sees it.
 ///

@@ -11,7 +11,7 @@ use std::{
 use foldhash::HashMap;
 use futures_util::{
     StreamExt,
-    future::{join, join_all, ready, select},
+    future::{join, select},
     stream,
 };
 use parking_lot::Mutex;
@@ -21,55 +21,98 @@ use tokio::{
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
-use super::{Ending, Lease, Server, twice};
-use crate::store::expiry::SweepInterval;
+use super::server::{Lease, LeaseServer, twice};
+use crate::store::{error::Error, expiry::SweepInterval, id::RecordId};
 
 const RENEWAL_BATCH: usize = 1000;
-/// Endings past this many are not sent: their claims lapse, and count as interrupted.
-const BACKLOG: usize = 10_000;
-const ENDINGS_AT_ONCE: usize = 2;
-const ENDING_RETRY: Duration = Duration::from_millis(250);
+/// With this many keys left to put in order, no more are claimed.
+const BACKLOG: usize = 100_000;
+const ENDINGS_AT_ONCE: usize = 1024;
+const ENDING_TICK: Duration = Duration::from_millis(50);
+/// A claim that timed out may reach the server after its release, so that is sent again for a while.
+const LATE_CLAIM_TIME: Duration = Duration::from_secs(10);
+
+/// What the server must still be told of a claim whose hold has gone.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Farewell {
+    Release,
+    Abandon,
+}
+
+impl Farewell {
+    pub(super) async fn send(self, server: &impl LeaseServer, lease: &Lease) -> Result<(), Error> {
+        match self {
+            Self::Release => twice(0, || server.release(lease)).await,
+            Self::Abandon => twice(0, || server.abandon(lease)).await,
+        }
+    }
+}
 
 pub(super) struct Keeper {
     shared: Arc<Shared>,
-    endings: mpsc::Sender<(Lease, Ending)>,
+    /// Wakes the thread, and ends it when dropped.
+    bell: mpsc::Sender<()>,
 }
 
 struct Shared {
-    /// By owner, with whether the claim has seen a tick. Most end before their second.
-    held: Mutex<HashMap<u128, (Lease, bool)>>,
+    claims: Mutex<Claims>,
     sweep_interval: SweepInterval,
 }
 
+#[derive(Default)]
+struct Claims {
+    /// By owner, with whether the claim has seen a tick. Most end before their second.
+    held: HashMap<[u8; 16], (Lease, bool)>,
+    ending: HashMap<RecordId, Vec<Unsettled>>,
+}
+
+struct Unsettled {
+    lease: Lease,
+    farewell: Farewell,
+    due: Instant,
+    /// When the server first answered.
+    answered: Option<Instant>,
+}
+
 impl Keeper {
-    /// The thread ends when the keeper is dropped.
-    pub(super) fn start<S: Server>(server: Arc<S>, length: Duration) -> io::Result<Self> {
+    pub(super) fn start<S: LeaseServer>(server: Arc<S>, length: Duration) -> io::Result<Self> {
         let shared =
-            Arc::new(Shared { held: Mutex::default(), sweep_interval: SweepInterval::new() });
-        let (endings, queue) = mpsc::channel(BACKLOG);
+            Arc::new(Shared { claims: Mutex::default(), sweep_interval: SweepInterval::new() });
+        let (bell, rings) = mpsc::channel(1);
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
         let state = Arc::clone(&shared);
         let work = async move {
-            let server = server.for_keeper();
-            let upkeep = join(renew(&server, &state, length), sweep(&server, &state));
-            select(pin!(upkeep), pin!(end(&server, queue, length))).await;
+            let upkeep = join(renew(&server, &state, length), sweep(&*server, &state));
+            select(pin!(upkeep), pin!(settle(&*server, &state, rings))).await;
         };
         let thread = thread::Builder::new().name("idempotency-lease".to_owned());
         thread.spawn(move || runtime.block_on(work))?;
-        Ok(Self { shared, endings })
+        Ok(Self { shared, bell })
     }
 
-    pub(super) fn watch(&self, lease: Lease) {
-        self.note_ttl(Duration::from_millis(lease.ttl_ms));
-        let owner = u128::from_ne_bytes(lease.owner);
-        self.shared.held.lock().insert(owner, (lease, false));
+    /// Returns this process's earlier claims on the id that no handler ran for. They must be released
+    /// first, or one whose lease has ended would look like an interruption.
+    pub(super) fn watch(&self, lease: Lease) -> Result<Vec<Lease>, Error> {
+        self.note_ttl(lease.ttl);
+        let mut claims = self.shared.claims.lock();
+        if claims.ending.len() >= BACKLOG {
+            return Err(Error::unavailable("too many earlier claims have had no answer"));
+        }
+        claims.held.insert(lease.owner, (lease, false));
+        let earlier = claims.ending.get(&lease.id).into_iter().flatten();
+        Ok(earlier
+            .filter(|claim| claim.farewell == Farewell::Release)
+            .map(|claim| claim.lease)
+            .collect())
     }
 
-    pub(super) fn unwatch(&self, lease: Lease, ending: Option<Ending>) {
-        let owner = u128::from_ne_bytes(lease.owner);
-        self.shared.held.lock().remove(&owner);
-        if let Some(ending) = ending {
-            let _ = self.endings.try_send((lease, ending));
+    pub(super) fn unwatch(&self, lease: Lease, farewell: Option<Farewell>) {
+        let mut claims = self.shared.claims.lock();
+        claims.held.remove(&lease.owner);
+        if let Some(farewell) = farewell {
+            let unsettled = Unsettled { lease, farewell, due: Instant::now(), answered: None };
+            claims.ending.entry(lease.id).or_default().push(unsettled);
+            let _ = self.bell.try_send(());
         }
     }
 
@@ -78,69 +121,69 @@ impl Keeper {
     }
 }
 
-async fn renew(server: &impl Server, shared: &Shared, length: Duration) {
+async fn renew(server: &Arc<impl LeaseServer>, shared: &Shared, length: Duration) {
     let mut ticks = interval(length / 5);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let due: Vec<Lease> = (shared.held.lock().values_mut())
+        let due: Vec<Lease> = (shared.claims.lock().held.values_mut())
             .filter_map(|(lease, seen)| mem::replace(seen, true).then_some(*lease))
             .collect();
-        // Side by side, so that one hung cluster node costs one time limit.
-        let batches = due.chunks(RENEWAL_BATCH).map(|batch| twice(|| server.renew(batch)));
-        if let Some(error) = join_all(batches).await.into_iter().find_map(Result::err) {
-            log::warn!("cannot renew leases: {error}");
+        // Not awaited, so that one frozen shard delays no other's next renewal.
+        for batch in due.chunks(RENEWAL_BATCH) {
+            let (server, batch) = (Arc::clone(server), batch.to_vec());
+            tokio::spawn(async move {
+                if let Err(error) = twice(0, || server.renew(&batch)).await {
+                    log::warn!("cannot renew leases: {error}");
+                }
+            });
         }
     }
 }
 
-struct Pending {
-    lease: Lease,
-    ending: Ending,
-    since: Instant,
-    /// When to try next, counted from `since`. It doubles.
-    due: Duration,
-}
-
-/// Tries each ending for two leases. A release that finds no claim is sent again, since a claim
-/// that timed out may reach the server late.
-async fn end(server: &impl Server, mut queue: mpsc::Receiver<(Lease, Ending)>, length: Duration) {
-    let (mut pending, mut arrived) = (Vec::new(), Vec::new());
+/// Sends each farewell until the server has answered it, however long that takes.
+async fn settle(server: &impl LeaseServer, shared: &Shared, mut rings: mpsc::Receiver<()>) {
     let mut is_closed = false;
     while !is_closed {
-        is_closed = timeout(ENDING_RETRY, queue.recv_many(&mut arrived, BACKLOG)).await == Ok(0);
-        let (since, due) = (Instant::now(), Duration::ZERO);
-        pending.extend(arrived.drain(..).map(|(lease, ending)| Pending {
-            lease,
-            ending,
-            since,
-            due,
-        }));
-        pending.truncate(BACKLOG);
+        let is_idle = shared.claims.lock().ending.is_empty();
+        let pause = if is_idle { Duration::MAX } else { ENDING_TICK };
+        is_closed = timeout(pause, rings.recv()).await == Ok(None);
 
-        let attempt = async |mut item: Pending| {
-            let age = item.since.elapsed();
-            if age > 2 * length {
-                return None;
-            }
-            if age >= item.due {
-                match twice(|| server.end(&item.lease, item.ending)).await {
-                    Ok(found) if found || item.ending == Ending::Abandon => return None,
-                    _ => item.due = 2 * age + ENDING_RETRY,
-                }
-            }
-            Some(item)
+        let now = Instant::now();
+        let due: Vec<_> = (shared.claims.lock().ending.values().flatten())
+            .filter_map(|claim| (claim.due <= now).then_some((claim.lease, claim.farewell)))
+            .collect();
+        let send = async |(lease, farewell): (Lease, Farewell)| {
+            let has_answer = farewell.send(server, &lease).await.is_ok();
+            shared.claims.lock().note_attempt(&lease, has_answer);
         };
-        // Not one by one, so that a key which keeps failing does not hold up the others.
-        let attempts = stream::iter(pending).map(attempt).buffer_unordered(ENDINGS_AT_ONCE);
-        pending = attempts.filter_map(ready).collect().await;
+        stream::iter(due).for_each_concurrent(ENDINGS_AT_ONCE, send).await;
     }
 }
 
-async fn sweep(server: &impl Server, shared: &Shared) {
+impl Claims {
+    fn note_attempt(&mut self, lease: &Lease, has_answer: bool) {
+        let (now, all) = (Instant::now(), self.ending.entry(lease.id).or_default());
+        all.retain_mut(|claim| {
+            if claim.lease.owner != lease.owner {
+                return true;
+            }
+            claim.answered = has_answer.then(|| claim.answered.unwrap_or(now));
+            let age = claim.answered.map_or(Duration::ZERO, |answered| now - answered);
+            // Sooner than a late claim's lease could end.
+            claim.due = now + ENDING_TICK + age.min(lease.length / 3);
+            !has_answer || (claim.farewell == Farewell::Release && age < LATE_CLAIM_TIME)
+        });
+        if all.is_empty() {
+            self.ending.remove(&lease.id);
+        }
+    }
+}
+
+async fn sweep(server: &impl LeaseServer, shared: &Shared) {
     loop {
         let started = Instant::now();
-        match server.sweep().await {
+        match twice(0, || server.sweep()).await {
             Ok(true) => {
                 sleep(started.elapsed()).await;
                 continue;

@@ -1,4 +1,5 @@
--- A value is "R" and a record, or a claim:
+-- A value is "R" and a record; or "L", the owner and the size of a large record, whose bytes are under
+-- the key with ":" and the owner in hex; or a claim:
 --   "C" | owner (16) | the trace's TTL (13 digits) | an earlier trace's expiry (13 digits) | trace
 -- A claim's key lives for its lease plus the trace's TTL, so the lease has ended when no more than
 -- that TTL is left. Times are milliseconds. An owner of zeros is nobody.
@@ -19,6 +20,7 @@ end
 
 if action == 'take' then
   if not value then return write(owner, 0, ARGV[5], 'PX', lease + ttl) end
+  if holder == owner then redis.call('PEXPIRE', key, string.format('%.0f', lease + ttl)) end
   if not is_claim or holder == owner or is_held() then return value end
   return write(owner, redis.call('PEXPIRETIME', key), value:sub(44), 'PX', lease + ttl)
 elseif action == 'remove' then

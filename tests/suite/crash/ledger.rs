@@ -38,7 +38,8 @@ impl Ledger {
             .collect()
     }
 
-    pub(super) fn check(&self) {
+    /// Returns how many runs were cut short.
+    pub(super) fn check(&self) -> usize {
         let text = fs::read_to_string(&self.0).unwrap();
         let lines: Vec<Vec<&str>> = text.lines().map(|line| line.split(' ').collect()).collect();
         let count = |event| lines.iter().filter(|line| line[0] == event).count();
@@ -89,6 +90,6 @@ impl Ledger {
             count("answer"),
             count("start"),
         );
-        assert!(cut_short > 0, "no kill landed inside a handler");
+        cut_short
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! `CRASH_KILLS` and `CRASH_KEYS` set the least length, and `CRASH_SEED` the random choices.
 
+#[cfg(feature = "redis")]
+mod failover;
 mod ledger;
 mod power;
 mod volume;
@@ -18,11 +20,12 @@ use futures_util::{
     stream,
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rustix::process::Signal;
 
 use self::ledger::Ledger;
 use crate::support::{Backend, Process, Reply, pause, reset, test_server};
 
-on_stores!([file, redis, postgres][no_key_runs_twice_unnoticed]);
+on_stores!([file, redis, postgres][no_key_runs_twice_unnoticed, a_rolling_restart_cuts_no_handler_off]);
 
 async fn no_key_runs_twice_unnoticed(backend: Backend) {
     Storm::run(&backend, "/orders", &[]).await;
@@ -31,6 +34,11 @@ async fn no_key_runs_twice_unnoticed(backend: Backend) {
 #[actix_web::test]
 async fn nor_with_a_wrapped_marker() {
     Storm::run(&Backend::file().await, "/orders", &[("WRAP", "1")]).await;
+}
+
+/// The ledger allows a second run only after a kill, and here there is none.
+async fn a_rolling_restart_cuts_no_handler_off(backend: Backend) {
+    Storm::run(&backend, "/orders", &[("DRAIN", "1"), ("LEASE_MS", "15000")]).await;
 }
 
 #[cfg(feature = "postgres")]
@@ -72,6 +80,7 @@ impl Storm<'_> {
         };
         *storm.servers.borrow_mut() = join_all((0..3).map(|_| start())).await;
 
+        let is_gentle = env.contains(&("DRAIN", "1"));
         let (started, is_over) = (Cell::new(0), Cell::new(false));
         let killer = async {
             for kill in 1..=kills {
@@ -81,8 +90,14 @@ impl Storm<'_> {
                 }
                 let (fresh, victim) = (start().await, storm.below(3) as usize);
                 pause(storm.below(30)).await;
-                let victim = std::mem::replace(&mut storm.servers.borrow_mut()[victim], fresh);
-                storm.ledger.note("kill", "-", victim.pid().as_raw_pid());
+                let mut victim = std::mem::replace(&mut storm.servers.borrow_mut()[victim], fresh);
+                if is_gentle {
+                    victim.runs().await;
+                    victim.signal(Signal::TERM);
+                    assert!(victim.exit().await.success());
+                } else {
+                    storm.ledger.note("kill", "-", victim.pid().as_raw_pid());
+                }
             }
             is_over.set(true);
         };
@@ -96,7 +111,7 @@ impl Storm<'_> {
 
         let all = (0..started.get()).map(|index| format!("key-{index}"));
         stream::iter(all).for_each_concurrent(16, async |key| storm.insist(&key, 0).await).await;
-        storm.ledger.check();
+        assert_eq!(storm.ledger.check() > 0, !is_gentle, "runs that were cut short");
         storm.answers.into_inner()
     }
 
@@ -125,7 +140,7 @@ impl Storm<'_> {
             }
             match call.try_send().await {
                 Err(_) => self.ledger.note("lost", key, pid),
-                Ok(reply) if reply.status == 409 => {}
+                Ok(reply) if matches!(reply.status, 409 | 503) => {}
                 Ok(reply) => {
                     self.ledger.note("answer", key, pid);
                     let mut answers = self.answers.borrow_mut();

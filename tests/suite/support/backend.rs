@@ -19,7 +19,11 @@ pub(crate) struct Backend {
 
 impl Backend {
     pub(crate) async fn memory() -> Self {
-        Self { store: Arc::new(MemoryStore::isolated()), place: String::new(), owner: Arc::new(()) }
+        Self {
+            store: Arc::new(MemoryStore::isolated()),
+            place: "memory://".to_owned(),
+            owner: Arc::new(()),
+        }
     }
 
     pub(crate) async fn file() -> Self {

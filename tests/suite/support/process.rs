@@ -95,6 +95,14 @@ impl Process {
         Pid::from_child(&self.child)
     }
 
+    /// The most memory that it has used, in bytes.
+    pub(crate) fn peak_memory(&self) -> usize {
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", self.pid().as_raw_pid())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }

@@ -1,10 +1,20 @@
 //! A TCP proxy on loopback that loses what passes through it.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
 };
 
 pub(crate) enum Fault {
@@ -24,6 +34,36 @@ pub(crate) struct Proxy {
 }
 
 impl Proxy {
+    /// A link that carries this many bytes a second in each direction. Counts those to the server.
+    pub(crate) async fn narrow(server: SocketAddr, rate: f64, sent: Arc<AtomicUsize>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let [up, down] = [(); 2].map(|()| Arc::new(Mutex::new(Instant::now())));
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                let server = TcpStream::connect(server).await.unwrap();
+                client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
+                let ((from_client, to_client), (from_server, to_server)) =
+                    (client.into_split(), server.into_split());
+                tokio::spawn(trickle(
+                    from_client,
+                    to_server,
+                    rate,
+                    Arc::clone(&up),
+                    Arc::clone(&sent),
+                ));
+                tokio::spawn(trickle(
+                    from_server,
+                    to_client,
+                    rate,
+                    Arc::clone(&down),
+                    Arc::default(),
+                ));
+            }
+        });
+        Self { address }
+    }
+
     /// `decide` sees each piece that a client sends. The proxy ends with the test's runtime.
     pub(crate) async fn to(
         server: SocketAddr,
@@ -40,6 +80,27 @@ impl Proxy {
         });
         Self { address }
     }
+}
+
+async fn trickle(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    rate: f64,
+    free_at: Arc<Mutex<Instant>>,
+    count: Arc<AtomicUsize>,
+) -> std::io::Result<()> {
+    let mut buffer = vec![0; 65536];
+    while let length @ 1.. = from.read(&mut buffer).await? {
+        let turn = {
+            let mut free_at = free_at.lock().unwrap();
+            *free_at = Instant::now().max(*free_at) + Duration::from_secs_f64(length as f64 / rate);
+            *free_at
+        };
+        tokio::time::sleep_until(turn.into()).await;
+        count.fetch_add(length, SeqCst);
+        to.write_all(&buffer[..length]).await?;
+    }
+    Ok(())
 }
 
 async fn relay(

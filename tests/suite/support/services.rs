@@ -11,6 +11,7 @@ use std::{
     },
 };
 
+use futures_util::future::join_all;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -34,6 +35,66 @@ impl Service {
         let args = ["--port", "{port}"].iter().chain(args);
         command.args(args.map(|arg| arg.replace("{port}", &address.port().to_string())));
         Self::started(command, dir, address, (Signal::KILL, "eady to accept connections")).await
+    }
+
+    /// Watches `primary` as the service `shop`.
+    pub(crate) async fn sentinel(primary: &Self) -> Self {
+        let (dir, address) = (tempfile::tempdir().unwrap(), free_address());
+        let settings = format!(
+            "bind 127.0.0.1\nport {}\nsentinel monitor shop 127.0.0.1 {} 2\n\
+             sentinel down-after-milliseconds shop 1000\nsentinel failover-timeout shop 3000\n",
+            address.port(),
+            primary.address.port()
+        );
+        fs::write(dir.path().join("sentinel.conf"), settings).unwrap();
+        let mut command = Command::new(find("redis-server"));
+        command.current_dir(&dir).args(["sentinel.conf", "--sentinel"]);
+        Self::started(command, dir, address, (Signal::KILL, "+monitor")).await
+    }
+
+    /// Three primaries come first, then their replicas.
+    pub(crate) async fn cluster(replicas_each: usize, node_timeout_ms: &str) -> Vec<Self> {
+        let settings = [
+            "--cluster-enabled",
+            "yes",
+            "--repl-diskless-sync-delay",
+            "0",
+            "--cluster-node-timeout",
+            node_timeout_ms,
+        ];
+        let nodes =
+            join_all((0..3 * (1 + replicas_each)).map(|_| Self::redis("redis-server", &settings)))
+                .await;
+        let mut create = Command::new(find("redis-cli"));
+        create
+            .args(["--cluster", "create"])
+            .args(nodes.iter().map(|node| node.address.to_string()));
+        super::run(create.args([
+            "--cluster-yes",
+            "--cluster-replicas",
+            &replicas_each.to_string(),
+        ]));
+        let is_up = |node: &Self| {
+            node.cli(&["cluster", "info"]).contains("cluster_state:ok")
+                && !node.cli(&["info"]).contains("link_status:down")
+        };
+        until("the cluster is up", async || nodes.iter().all(is_up)).await;
+        nodes
+    }
+
+    pub(crate) fn cli(&self, args: &[&str]) -> String {
+        let mut cli = Command::new(find("redis-cli"));
+        let output =
+            cli.args(["-p", &self.address.port().to_string()]).args(args).output().unwrap();
+        String::from_utf8_lossy(&output.stdout).trim().to_owned()
+    }
+
+    /// For `shop::open_store`.
+    pub(crate) fn place(kind: &str, servers: &[Self]) -> String {
+        format!(
+            "{kind}://{}",
+            Vec::from_iter(servers.iter().map(|server| server.address.to_string())).join(",")
+        )
     }
 
     pub(crate) async fn postgres(settings: &[&str]) -> Self {
@@ -95,6 +156,11 @@ impl Service {
             self.log().contains(self.manner.1)
         })
         .await;
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.process.lock().unwrap().1.as_ref().unwrap()), signal)
+            .unwrap();
     }
 
     pub(crate) fn stop(&self) {

@@ -1,18 +1,19 @@
 -- Arrays of $1 id, $2 owner, $3 lease and $4 TTL in milliseconds, and $5 trace. Returns the owners
--- that won or found a record; the others are busy. A replay only reads.
+-- that won or found a record; the others are busy. A replay only reads, and of a large record only its size.
 WITH asked AS (
     -- The subselect hides the batch's size, so that one cached plan serves all.
     SELECT * FROM unnest((SELECT $1), (SELECT $2), (SELECT $3), (SELECT $4), (SELECT $5))
         AS claim (id, owner, lease_ms, ttl_ms, trace)
     LEFT JOIN LATERAL (
-        SELECT true AS stands, CASE WHEN lease_until IS NULL THEN data END AS record
-        FROM idempotency_records
+        SELECT true AS stands, CASE WHEN lease_until IS NULL THEN length(data) END AS size,
+            CASE WHEN lease_until IS NULL AND length(data) <= {large} THEN data END AS record
+        FROM {table}
         WHERE id = claim.id AND expires_at > now()
             AND (lease_until IS NULL OR (lease_until > now() AND owner <> claim.owner))
         LIMIT 1
     ) AS standing ON true
 ), taken AS (
-    INSERT INTO idempotency_records AS prior (id, owner, lease_until, expires_at, data)
+    INSERT INTO {table} AS prior (id, owner, lease_until, expires_at, data)
     SELECT DISTINCT ON (id) id, owner, now() + lease_ms * interval '1 ms',
         now() + (lease_ms + ttl_ms) * interval '1 ms', trace
     FROM asked
@@ -35,6 +36,6 @@ WITH asked AS (
         OR (prior.owner = excluded.owner AND prior.lease_until IS NOT NULL)
     RETURNING owner, CASE WHEN earlier_expiry IS NOT NULL THEN data END AS earlier_trace
 )
-SELECT owner, true, earlier_trace FROM taken
+SELECT owner, NULL, earlier_trace FROM taken
 UNION ALL
-SELECT owner, false, record FROM asked WHERE record IS NOT NULL
+SELECT owner, size, record FROM asked WHERE size IS NOT NULL

@@ -1,0 +1,82 @@
+//! A claim that this process has, or has asked for.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+
+use super::{
+    keeper::{Farewell, Keeper},
+    server::{Lease, LeaseServer, twice},
+};
+use crate::store::{
+    contract::{Hold, StoreFuture},
+    error::Error,
+    expiry,
+};
+
+/// A server with the thread that keeps this process's claims on it.
+pub(super) struct Kept<S> {
+    pub(super) server: Arc<S>,
+    pub(super) keeper: Keeper,
+}
+
+pub(in crate::store) struct LeaseHold<S> {
+    pub(super) kept: Arc<Kept<S>>,
+    pub(in crate::store) lease: Lease,
+    /// What the keeper must still tell the server.
+    pub(super) on_drop: Option<Farewell>,
+}
+
+impl<S: LeaseServer> LeaseHold<S> {
+    #[cfg(feature = "postgres")]
+    pub(in crate::store) fn server(&self) -> &S {
+        &self.kept.server
+    }
+
+    /// Notes that the server holds no claim of this owner any more.
+    pub(in crate::store) fn ended(&mut self) {
+        self.on_drop = None;
+    }
+
+    /// Notes the TTL of a record, so that the sweep comes soon after it ends.
+    pub(in crate::store) fn record_ttl(&self, ttl: Duration) -> Duration {
+        self.kept.keeper.note_ttl(ttl);
+        expiry::in_whole_millis(ttl)
+    }
+
+    fn end(&mut self, farewell: Farewell) -> StoreFuture<'_, ()> {
+        self.on_drop = self.on_drop.and(Some(farewell));
+        Box::pin(async move {
+            farewell.send(&*self.kept.server, &self.lease).await?;
+            self.ended();
+            Ok(())
+        })
+    }
+}
+
+impl<S: LeaseServer> Hold for LeaseHold<S> {
+    fn complete(&mut self, record: Bytes, ttl: Duration) -> StoreFuture<'_, ()> {
+        Box::pin(async move {
+            let ttl = self.record_ttl(ttl);
+            let owned =
+                twice(record.len(), || self.kept.server.complete(&self.lease, &record, ttl))
+                    .await?;
+            self.ended();
+            owned.then_some(()).ok_or(Error::ClaimLost)
+        })
+    }
+
+    fn release(&mut self) -> StoreFuture<'_, ()> {
+        self.end(Farewell::Release)
+    }
+
+    fn abandon(&mut self) -> StoreFuture<'_, ()> {
+        self.end(Farewell::Abandon)
+    }
+}
+
+impl<S> Drop for LeaseHold<S> {
+    fn drop(&mut self) {
+        self.kept.keeper.unwatch(self.lease, self.on_drop);
+    }
+}

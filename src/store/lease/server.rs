@@ -1,0 +1,129 @@
+//! The commands of one kind of server.
+
+use std::{any::Any, time::Duration};
+
+use bytes::Bytes;
+use tokio::time::timeout;
+
+use crate::store::{error::Error, id::RecordId, transfer::time_for};
+
+/// For one round trip.
+pub(in crate::store) const ROUND_TRIP_LIMIT: Duration = Duration::from_secs(2);
+/// Lets a server notice its own limit first. Two commands still fit into the limit for a call.
+const COMMAND_LIMIT: Duration = Duration::from_millis(2400);
+
+/// One claim's terms. Both times count by the server's clock.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Lease {
+    /// What is claimed.
+    pub id: RecordId,
+    /// A random token that no other claim has.
+    pub owner: [u8; 16],
+    /// How long the claim lasts without a renewal.
+    pub length: Duration,
+    /// How long the trace outlives the lease.
+    pub ttl: Duration,
+}
+
+/// A server's answer to [`LeaseServer::claim`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum LeaseStatus {
+    /// The owner has the id, which was unused.
+    Won,
+    /// The owner has the id, after a holder that left this trace.
+    Interrupted(Bytes),
+    /// Another owner's lease has not ended.
+    Busy,
+    /// The id has this record.
+    Recorded(Bytes),
+    /// The id has a record of this size, which [`LeaseServer::fetch`] reads.
+    Large(usize),
+}
+
+/// The commands of one kind of server. Implement them as `async fn`.
+///
+/// Each must be atomic on the server, and must do no harm when it is repeated. Each but `claim` acts
+/// only while the lease's owner still has the claim, even one whose lease has ended. They are called
+/// on the workers' runtimes and on one of the store's own, and are dropped after about two seconds.
+pub trait LeaseServer: Send + Sync + 'static {
+    /// Returns the id's live record, or gives the id to the owner unless another's lease lasts.
+    ///
+    /// On an unused or expired id it stores `trace`. Otherwise the earlier trace stays, and its
+    /// expiry is kept for `release`. The same owner gets the same answer again.
+    fn claim(
+        &self,
+        lease: &Lease,
+        trace: &[u8],
+    ) -> impl Future<Output = Result<LeaseStatus, Error>> + Send;
+
+    /// Replaces the claim with a record that lives for `ttl`. Says whether the id now has this owner's
+    /// record.
+    fn complete(
+        &self,
+        lease: &Lease,
+        record: &Bytes,
+        ttl: Duration,
+    ) -> impl Future<Output = Result<bool, Error>> + Send;
+
+    /// Deletes the claim, or puts the earlier trace back with its expiry. It leaves a record alone.
+    fn release(&self, lease: &Lease) -> impl Future<Output = Result<(), Error>> + Send;
+
+    /// Ends the lease now and clears its owner. The trace stays for the lease's `ttl`.
+    fn abandon(&self, lease: &Lease) -> impl Future<Output = Result<(), Error>> + Send;
+
+    /// Starts these leases afresh, and moves their traces' expiry with them.
+    fn renew(&self, leases: &[Lease]) -> impl Future<Output = Result<(), Error>> + Send;
+
+    /// Deletes the id's record or trace, unless a lease on it lasts. Says whether there was one.
+    fn remove(&self, id: RecordId) -> impl Future<Output = Result<bool, Error>> + Send;
+
+    /// Names the store and its place for the start-up log, without passwords.
+    fn describe(&self) -> String;
+
+    /// Reads a record that `claim` called [`Large`](LeaseStatus::Large), apart from other commands.
+    /// `None` if it has gone since.
+    fn fetch(
+        &self,
+        id: RecordId,
+        size: usize,
+    ) -> impl Future<Output = Result<Option<Bytes>, Error>> + Send {
+        let _ = (id, size);
+        async { Err(Error::unavailable("the store reported a large record, but has no `fetch`")) }
+    }
+
+    /// Deletes a batch of expired entries, and says whether more may be left. A server that expires
+    /// them by itself needs none.
+    fn sweep(&self) -> impl Future<Output = Result<bool, Error>> + Send {
+        async { Ok(false) }
+    }
+
+    /// Checks the server's settings when a middleware is built. An error stops the start.
+    fn open(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    fn transactions(&self) -> Option<&dyn Any> {
+        None
+    }
+}
+
+/// Repeats a failed command once, for a lost reply or a connection that had gone stale. `size` is
+/// that of the record that it moves.
+pub(super) async fn twice<T, F: Future<Output = Result<T, Error>>>(
+    size: usize,
+    command: impl Fn() -> F,
+) -> Result<T, Error> {
+    let mut is_repeat = false;
+    loop {
+        match timeout(COMMAND_LIMIT + time_for(size), command())
+            .await
+            .unwrap_or(Err(Error::TimedOut))
+        {
+            Err(Error::Unavailable(_) | Error::TimedOut) if !is_repeat => is_repeat = true,
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Makes a store of a server's commands.
+
+use std::{
+    any::Any,
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use super::{
+    hold::{Kept, LeaseHold},
+    keeper::{Farewell, Keeper},
+    server::{Lease, LeaseServer, LeaseStatus, twice},
+};
+use crate::store::{
+    contract::{Claim, Store, StoreFuture},
+    error::Error,
+    expiry::in_whole_millis,
+    id::RecordId,
+    transfer::READS,
+};
+
+const DEFAULT_LEASE: Duration = Duration::from_secs(15);
+const SHORTEST_LEASE: Duration = Duration::from_millis(10);
+
+/// A [`Store`] made of a [`LeaseServer`]. Clones share the server.
+pub struct LeaseStore<S> {
+    server: Arc<S>,
+    length: Duration,
+    kept: Arc<OnceLock<Result<Arc<Kept<S>>, String>>>,
+}
+
+impl<S: LeaseServer> LeaseStore<S> {
+    /// A store with leases of 15 s.
+    pub fn new(server: S) -> Self {
+        Self { server: Arc::new(server), length: DEFAULT_LEASE, kept: Arc::default() }
+    }
+
+    /// Sets how long a dead process's keys stay busy.
+    ///
+    /// A live process renews its leases. One that is frozen or cut off for longer loses them.
+    pub fn lease(self, length: Duration) -> Self {
+        Self { length, kept: Arc::default(), ..self }
+    }
+
+    /// The server that this store was made of.
+    pub fn server(&self) -> &S {
+        &self.server
+    }
+
+    #[cfg(feature = "redis")]
+    pub(in crate::store) fn with_server(self, server: S) -> Self {
+        Self::new(server).lease(self.length)
+    }
+
+    fn kept(&self) -> Result<&Arc<Kept<S>>, Error> {
+        let kept = self.kept.get_or_init(|| {
+            if self.length < SHORTEST_LEASE {
+                return Err(format!("`lease` must be at least {SHORTEST_LEASE:?}"));
+            }
+            let keeper = Keeper::start(Arc::clone(&self.server), in_whole_millis(self.length));
+            Ok(Arc::new(Kept {
+                server: Arc::clone(&self.server),
+                keeper: keeper.map_err(|error| error.to_string())?,
+            }))
+        });
+        kept.as_ref().map_err(|cause| Error::unavailable(&**cause))
+    }
+
+    async fn claim_by_lease(
+        &self,
+        id: RecordId,
+        trace: &[u8],
+        ttl: Duration,
+    ) -> Result<Claim, Error> {
+        let (length, ttl) = (in_whole_millis(self.length), in_whole_millis(ttl));
+        let (kept, lease) =
+            (Arc::clone(self.kept()?), Lease { id, owner: rand::random(), length, ttl });
+        // Renewed from now on: a blocked worker may read the reply long after the server sent it.
+        let unanswered = kept.keeper.watch(lease)?;
+        let mut hold = LeaseHold { kept, lease, on_drop: None };
+        for earlier in &unanswered {
+            Box::pin(Farewell::Release.send(&*self.server, earlier)).await?;
+        }
+        // Without a reply no handler runs, so whatever the server granted is released.
+        hold.on_drop = Some(Farewell::Release);
+        let status = twice(0, || self.server.claim(&lease, trace)).await?;
+        hold.on_drop = matches!(status, LeaseStatus::Won | LeaseStatus::Interrupted(_))
+            .then_some(Farewell::Abandon);
+        Ok(match status {
+            LeaseStatus::Won => Claim::held(hold, None),
+            LeaseStatus::Interrupted(trace) => Claim::held(hold, Some(trace)),
+            LeaseStatus::Busy => Claim::Busy,
+            LeaseStatus::Recorded(record) => Claim::Recorded(record),
+            // If it has just expired, the caller asks again.
+            LeaseStatus::Large(size) => {
+                Box::pin(self.fetch(id, size)).await?.map_or(Claim::Busy, Claim::Recorded)
+            }
+        })
+    }
+
+    async fn fetch(&self, id: RecordId, size: usize) -> Result<Option<Bytes>, Error> {
+        let mut room = READS.room_for(size).await?;
+        twice(size, || self.server.fetch(id, size)).await.inspect(|_| room.succeed())
+    }
+}
+
+impl<S: LeaseServer> Store for LeaseStore<S> {
+    fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
+        Box::pin(self.claim_by_lease(id, trace, ttl))
+    }
+
+    fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {
+        Box::pin(twice(0, move || self.server.remove(id)))
+    }
+
+    fn describe(&self) -> String {
+        self.server.describe()
+    }
+
+    fn open(&self) -> Result<(), Error> {
+        self.server.open()?;
+        self.kept().map(drop)
+    }
+
+    fn claim_limit(&self) -> Duration {
+        // Each command has its own limit, and a large record may wait for its turn.
+        Duration::MAX
+    }
+
+    fn transactions(&self) -> Option<&dyn Any> {
+        self.server.transactions()
+    }
+}
+
+impl<S> Clone for LeaseStore<S> {
+    fn clone(&self) -> Self {
+        Self { server: Arc::clone(&self.server), length: self.length, kept: Arc::clone(&self.kept) }
+    }
+}
+
+impl<S: LeaseServer> fmt::Debug for LeaseStore<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LeaseStore").field(&self.describe()).finish()
+    }
+}

@@ -1,0 +1,7 @@
+//! The stores on a SQL database. They share everything but their dialect.
+
+mod driver;
+mod lane;
+pub(crate) mod postgres;
+pub(crate) mod server;
+mod statements;

@@ -1,0 +1,169 @@
+//! The lease protocol in SQL. Values are literals that the store itself makes: digests, tokens and
+//! sealed bytes in hex, and numbers. So a statement holds no text of a caller's.
+
+use std::time::Duration;
+
+use crate::store::{expiry::millis, id::RecordId, lease::server::Lease, transfer::LARGE};
+
+pub(super) const SWEEP_BATCH: usize = 1000;
+
+/// The words in which databases differ.
+pub(super) struct Dialect {
+    /// The start of the statement, not of a slow handler's transaction.
+    pub(super) now: &'static str,
+    pub(super) long_ago: &'static str,
+    /// Turns a number into milliseconds that can be added to a time.
+    pub(super) milliseconds: &'static str,
+    /// Around bytes in hex.
+    pub(super) bytes: [&'static str; 2],
+    pub(super) first_parameter: &'static str,
+    pub(super) skip_locked: &'static str,
+    /// Around statements that commit together.
+    pub(super) transaction: [&'static str; 2],
+}
+
+pub(super) struct Statements {
+    pub(super) dialect: &'static Dialect,
+    pub(super) table: String,
+}
+
+impl Statements {
+    pub(super) fn bytes(&self, bytes: &[u8]) -> String {
+        let [start, end] = self.dialect.bytes;
+        [start, &hex::encode(bytes), end].concat()
+    }
+
+    fn list<'a>(&self, values: impl Iterator<Item = &'a [u8]>) -> String {
+        Vec::from_iter(values.map(|value| self.bytes(value))).join(", ")
+    }
+
+    fn ids<'a>(&self, ids: impl IntoIterator<Item = &'a RecordId>) -> String {
+        format!("id IN ({})", self.list(ids.into_iter().map(|id| &id.as_bytes()[..])))
+    }
+
+    pub(super) fn after(&self, time: Duration) -> String {
+        format!("{} + {}{}", self.dialect.now, millis(time), self.dialect.milliseconds)
+    }
+
+    /// The row, while it is this owner's claim. Its lease may have ended.
+    pub(super) fn held_by(&self, lease: &Lease) -> String {
+        held_by(&self.bytes(lease.id.as_bytes()), &self.bytes(&lease.owner))
+    }
+
+    /// All three are SQL expressions.
+    pub(super) fn complete(&self, claim: &str, record: &str, expiry: &str) -> String {
+        format!(
+            "UPDATE {} SET data = {record}, expires_at = {expiry}, lease_until = NULL, earlier_expiry = NULL WHERE {claim}",
+            self.table
+        )
+    }
+
+    pub(super) fn release(&self, lease: &Lease) -> String {
+        let restore = self.let_go(lease, "earlier_expiry");
+        format!(
+            "DELETE FROM {} WHERE {} AND earlier_expiry IS NULL; {restore}",
+            self.table,
+            self.held_by(lease)
+        )
+    }
+
+    pub(super) fn abandon(&self, lease: &Lease) -> String {
+        self.let_go(lease, &self.after(lease.ttl))
+    }
+
+    /// MySQL assigns from left to right, so a column is read before it is set.
+    fn let_go(&self, lease: &Lease, expiry: &str) -> String {
+        format!(
+            "UPDATE {} SET expires_at = {expiry}, owner = NULL, lease_until = {}, earlier_expiry = NULL WHERE {}",
+            self.table,
+            self.dialect.long_ago,
+            self.held_by(lease)
+        )
+    }
+
+    pub(super) fn renew(&self, ids: &[RecordId], leases: &[Lease]) -> String {
+        let end = self.after(leases.first().map_or(Duration::ZERO, |lease| lease.length));
+        format!(
+            "UPDATE {} SET expires_at = {end} + (expires_at - lease_until), lease_until = {end} \
+             WHERE {} AND owner IN ({}) AND lease_until IS NOT NULL",
+            self.table,
+            self.ids(ids),
+            self.list(leases.iter().map(|lease| &lease.owner[..]))
+        )
+    }
+
+    /// A locked row is being completed. Waiting for it would hold up every other lease.
+    pub(super) fn unlocked(&self, leases: &[Lease]) -> String {
+        self.select(
+            &format!(
+                "{}{}",
+                self.ids(leases.iter().map(|lease| &lease.id)),
+                self.dialect.skip_locked
+            ),
+            "NULL",
+        )
+    }
+
+    pub(super) fn expired(&self) -> String {
+        let Dialect { now, skip_locked, .. } = self.dialect;
+        self.select(
+            &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}{skip_locked}"),
+            "NULL",
+        )
+    }
+
+    pub(super) fn delete_expired(&self, ids: &[RecordId]) -> String {
+        format!(
+            "DELETE FROM {} WHERE {} AND expires_at <= {}",
+            self.table,
+            self.ids(ids),
+            self.dialect.now
+        )
+    }
+
+    pub(super) fn remove(&self, id: &RecordId) -> String {
+        let (row, now) = (self.ids([id]), self.dialect.now);
+        format!(
+            "DELETE FROM {} WHERE {row} AND (lease_until IS NULL OR lease_until <= {now})",
+            self.table
+        )
+    }
+
+    /// Runs the changes in one transaction, and reads the rows as it leaves them.
+    pub(super) fn batch<'a>(
+        &self,
+        changes: &[&str],
+        ids: impl IntoIterator<Item = &'a RecordId>,
+        has_data: bool,
+    ) -> String {
+        let data =
+            format!("CASE WHEN lease_until IS NOT NULL OR length(data) <= {LARGE} THEN data END");
+        let read = self.select(&self.ids(ids), if has_data { &data } else { "NULL" });
+        let [begin, commit] = self.dialect.transaction;
+        if changes.is_empty() {
+            read
+        } else {
+            format!("{begin}{}; {read}{commit}", changes.join("; "))
+        }
+    }
+
+    /// With the id as a parameter, which makes the database answer in binary.
+    pub(super) fn fetch(&self) -> String {
+        self.select(&format!("id = {}", self.dialect.first_parameter), "data")
+    }
+
+    /// The columns of a `Row`.
+    fn select(&self, condition: &str, data: &str) -> String {
+        let now = self.dialect.now;
+        format!(
+            "SELECT id, owner, CASE WHEN expires_at <= {now} THEN 0 WHEN lease_until IS NULL THEN 1 \
+             WHEN lease_until > {now} THEN 2 ELSE 3 END, CASE WHEN earlier_expiry IS NULL THEN 0 ELSE 1 END, \
+             length(data), {data} FROM {} WHERE {condition}",
+            self.table
+        )
+    }
+}
+
+pub(super) fn held_by(id: &str, owner: &str) -> String {
+    format!("id = {id} AND owner = {owner} AND lease_until IS NOT NULL")
+}
