@@ -37,12 +37,13 @@ pub mod postgres {
 #[cfg(feature = "server")]
 pub use crate::{
     engine::{
+        issuer::ReceiptError,
         marker::{Disposition, Idempotent, IntoTtl},
         outcome::{Outcome, OutcomeKind},
         scope::Caller,
         settings::Fallback,
     },
-    extract::IdempotencyKey,
+    extract::{IdempotencyKey, Issued, Receipt},
     key::IDEMPOTENCY_KEY,
     middleware::{BuildError, Builder, HasScope, Idempotency, NoScope, RequireKey, Scoped},
     problem::Problem,

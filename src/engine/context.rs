@@ -1,8 +1,9 @@
 //! What a layer leaves in the request, for extractors and for layers further in.
 
 use std::{
-    cell::{Cell, OnceCell},
+    cell::{Cell, OnceCell, RefCell},
     rc::Rc,
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use actix_web::{
@@ -53,7 +54,9 @@ pub(crate) struct RequestContext {
     pub(crate) transaction: TransactionSlot,
     /// On a store with transactions, for a body that has not all arrived.
     pub(crate) reading: OnceCell<Rc<Reading>>,
-    pub(super) claim: Cell<Option<Held>>,
+    pub(super) claim: RefCell<Option<Held>>,
+    /// Whether a receipt has been issued.
+    pub(super) has_issued: OnceCell<Arc<AtomicBool>>,
     /// The layers so far: those with a key of their own, and those on the standard header. A
     /// request without that header passes the latter unseen, so they must not count for the former.
     pub(super) depths: [u8; 2],
@@ -74,7 +77,8 @@ impl RequestContext {
             is_recovery: false,
             transaction: TransactionSlot::default(),
             reading: OnceCell::new(),
-            claim: Cell::new(None),
+            claim: RefCell::new(None),
+            has_issued: OnceCell::new(),
             depths,
             is_handed_over: Cell::new(false),
             is_shared: false,

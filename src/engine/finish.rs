@@ -1,8 +1,12 @@
 //! The way out: turns the decision into a record, and ends the transaction and the claim.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use actix_web::{
-    Error, HttpMessage, dev::ServiceResponse, error::ErrorInternalServerError,
-    http::header::RETRY_AFTER,
+    Error, HttpMessage,
+    dev::ServiceResponse,
+    error::ErrorInternalServerError,
+    http::header::{ACCEPT_ENCODING, RETRY_AFTER},
 };
 
 use super::{
@@ -11,6 +15,7 @@ use super::{
     decide::{Facts, Source, decide, is_success},
     marker::{Disposition, Idempotent, KeyRequired, route},
     outcome::{Outcome, OutcomeKind},
+    scope::tell_of_late_scope,
     transaction::Transaction,
 };
 use crate::{
@@ -44,6 +49,17 @@ impl Plan {
         self.room.succeed();
         self.kind
     }
+}
+
+/// Whether the handler's own transaction has made the record. If that cannot be told, the claim ends
+/// as any other, which leaves such a record alone.
+pub(super) async fn has_receipt(
+    context: &RequestContext,
+    claim: &mut Held,
+    timing: &mut Timing,
+) -> bool {
+    context.has_issued.get().is_some_and(|has_issued| has_issued.load(SeqCst))
+        && timing.call(CALL_LIMIT, || claim.hold.has_receipt()).await.unwrap_or(false)
 }
 
 pub(super) async fn prepare_ending(
@@ -122,7 +138,12 @@ async fn of_response(
     let head = response.response().head();
     let (reply, kind) = match &body {
         Some(Ok(body)) if facts.has_upload_ended => (
-            Reply::kept(response.request().head(), head, body, &options.omit_headers),
+            Reply::kept(
+                response.request().headers().contains_key(ACCEPT_ENCODING),
+                head,
+                body,
+                &options.omit_headers,
+            ),
             OutcomeKind::Recorded,
         ),
         Some(body) => {
@@ -131,13 +152,7 @@ async fn of_response(
             (Reply::not_kept(head, &options.omit_headers), OutcomeKind::NotKept)
         }
         None => {
-            log::error!(
-                "record {id} on {:?}: the scope appeared only inside the idempotency middleware, so \
-                 retries get 410 instead of the response. Wrap authentication after `Idempotency` \
-                 so that it runs first. Or mark the route with `.wrap(Idempotent)` inside it, as a \
-                 scope from a path parameter needs too",
-                route(response.request())
-            );
+            tell_of_late_scope(*id, response.request());
             (Reply::Done, OutcomeKind::NotKept)
         }
     };

@@ -1,6 +1,6 @@
 //! A place where a request meets the engine: an `Idempotency`, or a `.wrap(Idempotent)`.
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use actix_web::HttpRequest;
 
@@ -52,7 +52,7 @@ impl Layer {
             marker: self.marker,
             operation,
             is_recovery: outcome.is_recovery,
-            claim: Cell::new(claim),
+            claim: RefCell::new(claim),
             ..RequestContext::new(Rc::clone(&self.settings), self.depths())
         }
     }

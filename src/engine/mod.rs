@@ -8,6 +8,7 @@ mod decide;
 pub(crate) mod detach;
 mod finish;
 mod identify;
+pub(crate) mod issuer;
 pub(crate) mod key_source;
 pub(crate) mod layer;
 pub(crate) mod marker;

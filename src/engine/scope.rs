@@ -13,6 +13,9 @@ use actix_web::{
 };
 use futures_util::future::LocalBoxFuture;
 
+use super::marker::route;
+use crate::store::RecordId;
+
 /// The request, as the [`scope`](crate::Builder::scope) closure sees it.
 ///
 /// A scope that comes from [`extensions`](Self::extensions) alone counts as authenticated. Any
@@ -131,4 +134,14 @@ impl ScopeSource {
         let after = self.find(request).await;
         after.map_or(true, |after| after.is_known() && after.name != before.name)
     }
+}
+
+pub(super) fn tell_of_late_scope(id: RecordId, request: &HttpRequest) {
+    log::error!(
+        "record {id} on {:?}: the scope appeared only inside the idempotency middleware, so retries \
+         get 410 instead of the response. Wrap authentication after `Idempotency` so that it runs \
+         first. Or mark the route with `.wrap(Idempotent)` inside it, as a scope from a path \
+         parameter needs too",
+        route(request)
+    );
 }

@@ -11,7 +11,7 @@ use actix_web::{
 use super::{
     admit::{Admission, admit},
     context::ContextGuard,
-    finish::{check_marker, end_transaction, prepare_ending},
+    finish::{check_marker, end_transaction, has_receipt, prepare_ending},
     identify::identify,
     key_source::Lookup,
     layer::Layer,
@@ -72,11 +72,14 @@ where
     let mut result = service.call(request).await.map(ServiceResponse::map_into_boxed_body);
     let ContextGuard { context, outcome, .. } = &mut guard;
 
-    let mut planned = match context.claim.take() {
-        Some(claim) => Some(prepare_ending(context, claim, &mut result).await),
-        None => None,
+    let mut planned = None;
+    outcome.kind = match context.claim.take() {
+        None => OutcomeKind::Unprotected,
+        Some(mut claim) => match has_receipt(context, &mut claim, &mut outcome.timing).await {
+            true => OutcomeKind::Recorded,
+            false => planned.insert(prepare_ending(context, claim, &mut result).await).kind,
+        },
     };
-    outcome.kind = planned.as_ref().map_or(OutcomeKind::Unprotected, |planned| planned.kind);
     if let Some(transaction) = context.transaction.take().transpose() {
         Box::pin(end_transaction(transaction, &mut result, &mut planned, outcome)).await;
     }

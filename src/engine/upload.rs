@@ -4,6 +4,7 @@ use std::{
     cell::RefCell,
     io, mem,
     rc::Rc,
+    sync::{Arc, OnceLock},
     task::{Poll, ready},
     time::{Duration, Instant},
 };
@@ -131,8 +132,11 @@ impl Upload {
             }
             None => return Ok(Self::Whole(head.with_whole(&bytes))),
         };
-        let tee =
-            Rc::new(RefCell::new(Tee { body: request.take_payload(), hasher, fingerprint: None }));
+        let tee = Rc::new(RefCell::new(Tee {
+            body: request.take_payload(),
+            hasher,
+            fingerprint: Arc::default(),
+        }));
         request.set_payload(into_payload(reader(Rc::clone(&tee))));
         Ok(Self::Streaming(tee))
     }
@@ -141,11 +145,19 @@ impl Upload {
         matches!(self, Self::Whole(_))
     }
 
+    /// Set once the body has been read to its end.
+    pub(super) fn shared_fingerprint(&self) -> Arc<OnceLock<Fingerprint>> {
+        match self {
+            Self::Whole(fingerprint) => Arc::new((*fingerprint).into()),
+            Self::Streaming(tee) => Arc::clone(&tee.borrow().fingerprint),
+        }
+    }
+
     /// Known once the body has been read to its end.
     pub(super) fn fingerprint(&self) -> Option<Fingerprint> {
         match self {
             Self::Whole(fingerprint) => Some(*fingerprint),
-            Self::Streaming(tee) => tee.borrow().fingerprint,
+            Self::Streaming(tee) => tee.borrow().fingerprint.get().copied(),
         }
     }
 
@@ -175,7 +187,7 @@ pub(super) struct Tee {
     body: Payload,
     /// `None` once the body has ended or broken.
     hasher: Option<Streaming>,
-    fingerprint: Option<Fingerprint>,
+    fingerprint: Arc<OnceLock<Fingerprint>>,
 }
 
 fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadError>> + Unpin {
@@ -188,7 +200,11 @@ fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadErro
         match &item {
             Some(Ok(chunk)) => hasher.update(chunk),
             Some(Err(_)) => tee.hasher = None,
-            None => tee.fingerprint = tee.hasher.take().map(Streaming::finish),
+            None => {
+                if let Some(hasher) = tee.hasher.take() {
+                    tee.fingerprint.get_or_init(|| hasher.finish());
+                }
+            }
         }
         Poll::Ready(item)
     })

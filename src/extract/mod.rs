@@ -1,10 +1,14 @@
 //! What handlers can ask for.
 
 mod key;
+mod receipt;
 mod refuse;
 #[cfg(feature = "postgres")]
 mod tx;
 
-pub use self::key::IdempotencyKey;
 #[cfg(feature = "postgres")]
 pub use self::tx::Tx;
+pub use self::{
+    key::IdempotencyKey,
+    receipt::{Issued, Receipt},
+};

@@ -1,9 +1,11 @@
 //! How an extractor fails.
 
-use actix_web::{Error, HttpRequest, error::InternalError};
+use std::fmt::Display;
+
+use actix_web::{Error, HttpRequest, HttpResponse, error::InternalError};
 
 use crate::{
-    engine::{context::RequestContext, refusal::Refusal},
+    engine::{context::RequestContext, marker::Disposition, refusal::Refusal},
     problem::{Cause, Problem},
 };
 
@@ -17,4 +19,13 @@ pub(super) fn refuse(
     let settings = context.map(|context| &*context.settings);
     let response = Refusal::from(cause.clone()).respond(settings, record_id, request);
     InternalError::from_response(Problem { cause, record_id }, response).into()
+}
+
+/// The app's own mistake. The cause goes to the log, not to the client.
+pub(super) fn misuse(extractor: &str, cause: impl Display) -> Error {
+    log::error!("cannot extract `{extractor}`: {cause}");
+    let mut response = HttpResponse::InternalServerError().body("The server is set up wrongly.");
+    // The handler has not run.
+    response.extensions_mut().insert(Disposition::Release);
+    InternalError::from_response(cause.to_string(), response).into()
 }

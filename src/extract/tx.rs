@@ -5,11 +5,11 @@ use std::{
     rc::Rc,
 };
 
-use actix_web::{Error, FromRequest, HttpRequest, dev::Payload, error::ErrorInternalServerError};
+use actix_web::{Error, FromRequest, HttpRequest, dev::Payload};
 use futures_util::future::LocalBoxFuture;
 use sqlx::{PgConnection, PgTransaction};
 
-use super::refuse::refuse;
+use super::refuse::{misuse, refuse};
 use crate::{
     engine::{
         context::RequestContext,
@@ -60,21 +60,18 @@ impl Tx {
         context: Option<Rc<RequestContext>>,
         request: HttpRequest,
     ) -> Result<Self, Error> {
-        let misuse = |cause: &dyn fmt::Display| {
-            log::error!("cannot extract `Tx`: {cause}");
-            ErrorInternalServerError("The transaction could not begin.")
-        };
         let pool = context.as_ref().and_then(|context| postgres::pool_of(&*context.settings.store));
         let (Some(pool), Some(context)) = (pool.cloned(), context) else {
             return Err(misuse(
-                &"wrap the app in an `Idempotency` whose store is a `PostgresStore`",
+                "Tx",
+                "wrap the app in an `Idempotency` whose store is a `PostgresStore`",
             ));
         };
 
         if let Some(reading) = context.reading.get() {
             reading.make_way_for_transaction().await;
         }
-        let earlier = context.transaction.take().map_err(|error| misuse(&error))?;
+        let earlier = context.transaction.take().map_err(|error| misuse("Tx", error))?;
         let earlier = earlier.and_then(|work| (work as Box<dyn Any>).downcast().ok());
         // From here on, a drop puts the slot in order.
         let mut tx = Self { transaction: earlier.map(|transaction| *transaction), context };

@@ -9,7 +9,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::timeout;
 
 use super::{holders::Waiter, timing::Timing};
-use crate::store::{Claim, Error, RecordId, Store};
+use crate::store::{Claim, Error, RecordId, Store, transfer::CALL_LIMIT};
 
 /// For a holder in another process.
 const POLLS: ExponentialBuilder = ExponentialBuilder::new()
@@ -38,7 +38,9 @@ impl Claimant<'_> {
     }
 
     fn ask(&self, timing: &mut Timing) -> impl Future<Output = Result<Claim, Error>> {
-        timing.call(self.store.claim_limit(), || self.store.claim(self.id, self.trace, self.ttl))
+        timing.call(if self.store.traits().keeps_time { Duration::MAX } else { CALL_LIMIT }, || {
+            self.store.claim(self.id, self.trace, self.ttl)
+        })
     }
 
     async fn wait_for_turn(&self, timing: &mut Timing) -> Result<Claim, Error> {

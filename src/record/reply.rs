@@ -3,7 +3,7 @@
 use actix_web::{
     HttpResponse,
     body::MessageBody,
-    dev::{RequestHead, ResponseHead},
+    dev::ResponseHead,
     http::{
         StatusCode,
         header::{self, HeaderMap, HeaderName, HeaderValue},
@@ -46,7 +46,7 @@ pub(crate) struct Kept<'a> {
 
 impl<'a> Reply<'a> {
     pub(crate) fn kept(
-        request: &RequestHead,
+        was_negotiated: bool,
         response: &'a ResponseHead,
         body: &'a [u8],
         omitted: &[HeaderName],
@@ -57,7 +57,7 @@ impl<'a> Reply<'a> {
         let headers = replayable.map(|(name, value)| (name.as_str(), value.as_bytes().into()));
         Self::Kept(Kept {
             status: response.status.as_u16(),
-            was_negotiated: request.headers.contains_key(header::ACCEPT_ENCODING),
+            was_negotiated,
             headers: headers.collect(),
             body,
         })

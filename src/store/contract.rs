@@ -5,7 +5,7 @@ use std::{any::Any, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{error::Error, id::RecordId, transfer::CALL_LIMIT};
+use super::{error::Error, id::RecordId};
 
 /// What a store call returns: `Box::pin(async move { .. })`.
 pub type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
@@ -33,10 +33,9 @@ pub trait Store: Send + Sync + 'static {
         Ok(())
     }
 
-    /// When the middleware gives up on a claim. Only a store that keeps its own limits may raise it.
     #[doc(hidden)]
-    fn claim_limit(&self) -> Duration {
-        CALL_LIMIT
+    fn traits(&self) -> Traits {
+        Traits::default()
     }
 
     /// Lets an extractor such as `postgres::Tx` find the store whose transaction it opens.
@@ -45,6 +44,19 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 }
+
+/// What the middleware may assume of this crate's own stores.
+#[doc(hidden)]
+#[derive(Clone, Copy, Default)]
+pub struct Traits {
+    /// Then a claim needs no time limit from outside.
+    pub(crate) keeps_time: bool,
+    pub(crate) is_sql: bool,
+}
+
+/// Makes the statement that ends one claim with a record.
+#[doc(hidden)]
+pub(crate) type ReceiptWriter = Box<dyn Fn(&[u8]) -> String + Send + Sync>;
 
 /// A store's answer to [`Store::claim`].
 pub enum Claim {
@@ -75,6 +87,18 @@ pub trait Hold: Any + Send {
 
     /// Frees the id and leaves the trace, so that the next claim is [`Claim::Interrupted`].
     fn abandon(&mut self) -> StoreFuture<'_, ()>;
+
+    /// On a SQL store, for a record that lives for `ttl`.
+    #[doc(hidden)]
+    fn receipt_writer(&self, _ttl: Duration) -> Option<ReceiptWriter> {
+        None
+    }
+
+    /// Whether a receipt's statement has committed. If so, the claim has ended.
+    #[doc(hidden)]
+    fn has_receipt(&mut self) -> StoreFuture<'_, bool> {
+        Box::pin(async { Ok(false) })
+    }
 }
 
 impl Claim {
@@ -129,9 +153,9 @@ macro_rules! forward_store {
             $inner.open()
         }
 
-        fn claim_limit(&self) -> std::time::Duration {
+        fn traits(&self) -> crate::store::contract::Traits {
             let $this = self;
-            $inner.claim_limit()
+            $inner.traits()
         }
 
         fn transactions(&self) -> Option<&dyn std::any::Any> {

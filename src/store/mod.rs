@@ -6,6 +6,8 @@
 //! | [`MemoryStore`] | one process | records die with the process |
 //! | `RedisStore`, feature `redis` | a fleet | when its lease ends |
 //! | `PostgresStore`, feature `postgres` | a fleet | when its lease ends |
+//! | `MySqlStore`, feature `mysql` | a fleet | when its lease ends |
+//! | `SqliteStore`, feature `sqlite` | every process on the host | when its lease ends |
 //!
 //! A store handles opaque ids and bytes, and knows nothing of HTTP:
 //!
@@ -28,7 +30,7 @@
 mod batch;
 #[cfg(feature = "testing")]
 pub mod conformance;
-mod contract;
+pub(crate) mod contract;
 mod error;
 mod expiry;
 mod file;
@@ -37,7 +39,7 @@ pub mod lease;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod sql;
 pub(crate) mod transfer;
 
@@ -46,8 +48,12 @@ pub use bytes::Bytes;
 pub(crate) use self::expiry::LONGEST_TTL;
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
+#[cfg(feature = "mysql")]
+pub use self::sql::mysql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::sql::postgres::PostgresStore;
+#[cfg(feature = "sqlite")]
+pub use self::sql::sqlite::SqliteStore;
 pub use self::{
     contract::{Claim, Hold, Store, StoreFuture},
     error::Error,

@@ -36,6 +36,11 @@ async fn main() -> io::Result<()> {
     let spelling = if env::var("WRAP").is_ok() { Spelling::Wrap } else { Spelling::Data };
     let state = web::Data::new(State { keeps_ledger: true, ..State::default() });
 
+    #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+    if let Ok(url) = env::var("DATABASE") {
+        let _ = state.database.set(shop::Database::connect(&url).await);
+    }
+
     // A file size limit stands in for a full disk, and must not end the process.
     let too_large = signal::unix::SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw());
     let _ignored = signal::unix::signal(too_large)?;

@@ -5,6 +5,10 @@
 
 #![allow(dead_code)]
 
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+#[path = "database.rs"]
+mod database;
+
 use std::{
     collections::HashMap,
     io::{self, Write},
@@ -36,6 +40,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+pub(crate) use self::database::Database;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spelling {
     Data,
@@ -52,13 +59,15 @@ pub(crate) struct State {
     pub(crate) gate: watch::Sender<bool>,
     /// Whether to print each run's start and end.
     pub(crate) keeps_ledger: bool,
+    #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+    pub(crate) database: std::sync::OnceLock<Database>,
 }
 
 pub(crate) fn builder() -> Builder {
     Idempotency::builder().scope(|caller| caller.extensions().get::<User>().map(|u| u.0.clone()))
 }
 
-/// A `redis://` or `postgres://` URL, or a directory.
+/// A URL whose scheme names the store, or a directory.
 pub(crate) async fn open_store(place: &str, lease: Duration) -> Arc<dyn Store> {
     match place.split_once("://") {
         #[cfg(feature = "redis")]
@@ -76,8 +85,15 @@ pub(crate) async fn open_store(place: &str, lease: Duration) -> Arc<dyn Store> {
         }
         #[cfg(feature = "postgres")]
         Some(("postgres", _)) => {
-            let pool = sqlx::PgPool::connect(place).await.unwrap();
-            Arc::new(store::PostgresStore::new(pool).await.unwrap().lease(lease))
+            Arc::new(store::PostgresStore::connect(place).await.unwrap().lease(lease))
+        }
+        #[cfg(feature = "sqlite")]
+        Some(("sqlite", path)) => {
+            Arc::new(store::SqliteStore::connect(path).await.unwrap().lease(lease))
+        }
+        #[cfg(feature = "mysql")]
+        Some(("mysql", _)) => {
+            Arc::new(store::MySqlStore::connect(place).await.unwrap().lease(lease))
         }
         Some(("memory", _)) => Arc::new(store::MemoryStore::isolated().max_size(usize::MAX)),
         Some(("unsynced", dir)) => Arc::new(store::FileStore::new(dir).durable(false)),
@@ -134,6 +150,8 @@ pub(crate) fn routes(spelling: Spelling, state: web::Data<State>) -> App<impl Fa
         }
         mark(web::resource("/brief").to(handle), Idempotent.ttl(1));
         mark(web::resource("/strict").route(web::to(handle).wrap(RequireKey)), Idempotent);
+        #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+        mark(web::resource("/receipt").to(database::order_with_receipt), Idempotent);
         #[cfg(feature = "postgres")]
         mark(web::resource("/tx").to(insert_order), Idempotent);
         #[cfg(feature = "postgres")]

@@ -18,7 +18,7 @@ use own_store::Table;
 
 const LEASE: Duration = Duration::from_secs(1);
 
-on_stores!([file, unsynced, redis, postgres][passes]);
+on_stores!([file, unsynced, redis, postgres, sqlite, mariadb, mysql][passes]);
 
 async fn passes(backend: Backend) {
     let open = || shop::open_store(&backend.place, LEASE);

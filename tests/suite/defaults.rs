@@ -28,7 +28,7 @@ everywhere!(
     chosen_headers_count_or_stay_out,
     a_retry_that_never_ends_is_refused,
 );
-on_stores!([file, memory, redis, postgres] [
+on_stores!([file, memory, redis, postgres, sqlite, mariadb] [
     a_login_outage_before_the_marker_refuses_nobody,
     a_key_that_middleware_adds_is_protected,
 ]);

@@ -63,3 +63,19 @@ async fn postgres() {
     api.order("k").user("ann-token").await.replays(&first);
     assert_eq!(api.order("l").user("ann-token").await.json()["id"], 2);
 }
+
+#[cfg(feature = "sqlite")]
+#[actix_web::test]
+async fn sqlite() {
+    let dir = tempfile::tempdir().unwrap();
+    let start = async || {
+        Process::start(example("sqlite").env("DATABASE", dir.path().join("shop.db"))).await
+    };
+    let mut api = start().await;
+    assert!(api.order("k").user("ann-token").header("x-crash", "yes").try_send().await.is_err());
+    assert!(!api.exit().await.success() && api.output().contains("X-Crash"));
+    let api = start().await;
+    let retry = api.order("k").user("ann-token").await;
+    assert!(retry.is_replay() && retry.json()["id"] == 1);
+    assert_eq!(api.unkeyed().user("ann-token").method("GET").await.json(), serde_json::json!([1]));
+}

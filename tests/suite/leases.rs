@@ -15,14 +15,25 @@ use rustix::process::Signal;
 
 use crate::support::{Backend, Fault, Proxy, Server, Spelling, services::Service, shop, until};
 
-on_stores!([redis, postgres] [
+on_stores!([redis, postgres, sqlite, mariadb, mysql] [
     a_holder_that_lost_its_lease_leaves_its_successor_alone,
-    a_claim_whose_reply_is_lost_recognises_itself,
-    a_silent_server_is_refused_in_time_and_leaves_no_trace,
     five_thousand_slow_holders_keep_their_leases,
-    a_restart_under_load_gives_503s_and_then_recovers,
     a_lease_too_short_stops_the_start,
 ]);
+
+mod across_a_network {
+    use super::{
+        a_claim_whose_reply_is_lost_recognises_itself,
+        a_restart_under_load_gives_503s_and_then_recovers,
+        a_silent_server_is_refused_in_time_and_leaves_no_trace,
+    };
+
+    on_stores!([redis, postgres, mariadb, mysql] [
+        a_claim_whose_reply_is_lost_recognises_itself,
+        a_silent_server_is_refused_in_time_and_leaves_no_trace,
+        a_restart_under_load_gives_503s_and_then_recovers,
+    ]);
+}
 
 /// The same server through a proxy, which applies `fault` to each claim for which `is_due`.
 async fn through_proxy(
@@ -31,8 +42,8 @@ async fn through_proxy(
     is_due: impl Fn() -> bool + Send + Sync + 'static,
 ) -> Server {
     let address = Service::of(backend).address;
-    // The claim's TTL of a day, as Redis and Postgres get it.
-    let marks: [&[u8]; 2] = [b"0000086400000", &86_400_000_i64.to_be_bytes()];
+    // The claim's TTL of a day, as Redis gets it, and its statement in SQL.
+    let marks: [&[u8]; 2] = [b"0000086400000", b"WITH asked"];
     let marks = marks.map(<[u8]>::to_vec);
     let is_claim =
         move |bytes: &[u8]| marks.iter().any(|mark| bytes.windows(mark.len()).any(|w| w == mark));
@@ -42,6 +53,8 @@ async fn through_proxy(
     )
     .await;
     let place = backend.place.replace(&address.to_string(), &proxy.address.to_string());
+    let place =
+        if place.starts_with("mysql") { format!("{place}?ssl-mode=disabled") } else { place };
     Backend::at(place, Arc::new(())).await.shop()
 }
 

@@ -17,7 +17,7 @@ mod examples;
 mod failures;
 mod formats;
 mod large;
-#[cfg(any(feature = "redis", feature = "postgres"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql"))]
 mod leases;
 mod logins;
 mod placement;
@@ -25,6 +25,8 @@ mod placement;
 mod postgres;
 mod processes;
 mod properties;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+mod receipts;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "redis")]

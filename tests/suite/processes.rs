@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::support::{Backend, Process, copy_of_test_server, pause, test_server};
 
-on_stores!([file, redis, postgres] [
+on_stores!([file, redis, postgres, sqlite, mariadb] [
     copies_sent_to_three_processes_run_once,
     a_killed_attempt_is_noticed,
     a_forced_shutdown_is_noticed,

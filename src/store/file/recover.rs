@@ -96,14 +96,18 @@ fn restore(keys: &Keys, mut change: Change, rewrite: bool) -> Result<(), Error> 
         Value::Trace(_) => line.stamp > change.stamp || (line.stamp == change.stamp && !rewrite),
         _ => stands(line),
     });
-    if is_newer || recorded.as_ref().is_some_and(stands) {
+    if recorded.as_ref().is_some_and(stands) {
+        return Ok(lockfile.close()?);
+    }
+    // Even beside a whole lockfile: an earlier recovery may have been cut just before its move.
+    if is_newer || change.kind != Kind::Record || change.expires <= now() {
+        bucket.remove(None)?;
+    }
+    if is_newer {
         return Ok(lockfile.close()?);
     }
     if change.expires <= now() {
         change.kind = Kind::Nothing;
-    }
-    if change.kind != Kind::Record {
-        bucket.remove(recorded.as_ref())?;
     }
     Ok(keys.apply(&mut lockfile, &change, false, false)?)
 }

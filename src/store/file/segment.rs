@@ -19,7 +19,7 @@ use super::{
     layout::{self, JOURNALS},
 };
 
-/// The file grows by zeros ahead of its entries, so that most syncs have no metadata to write.
+/// The file grows by zeros well ahead of its entries, so that these seldom depend on metadata.
 static ZEROS: [u8; 256 << 10] = [0; 256 << 10];
 
 type Head = ([u8; 32], Kind, u64, u64);
@@ -42,6 +42,9 @@ impl Segment {
         let path = root.join(JOURNALS).join(format!("{:016x}", rand::random::<u64>()));
         let file = layout::healing(root, || Ok(layout::locked_temporary(root)?.persist(&path)?))?;
         let segment = Self::adopt(file, path);
+        // On a full disk it counts as failed, and records can still be replayed.
+        let _ =
+            segment.append(std::iter::empty()).and_then(|_| segment.unless_failed(File::sync_all));
         layout::sync_folder(&root.join(JOURNALS))
             .inspect_err(|_| drop(std::fs::remove_file(&segment.path)))?;
         Ok(segment)
@@ -74,8 +77,6 @@ impl Segment {
 
         let mut room = self.room.lock();
         let end = self.length() + size;
-        let must_grow = end > *room;
-        slices.extend(must_grow.then(|| IoSlice::new(&ZEROS)));
         self.unless_failed(|mut file| {
             let mut rest = &mut slices[..];
             while !rest.is_empty() {
@@ -84,8 +85,9 @@ impl Segment {
                     written => IoSlice::advance_slices(&mut rest, written),
                 }
             }
-            if must_grow {
-                *room = end + ZEROS.len() as u64;
+            if end + ZEROS.len() as u64 > *room {
+                *room = file.seek(SeekFrom::Start(end.max(*room)))? + ZEROS.len() as u64;
+                file.write_all(&ZEROS)?;
                 file.seek(SeekFrom::Start(end))?;
             }
             Ok(())

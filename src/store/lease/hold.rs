@@ -9,7 +9,7 @@ use super::{
     server::{Lease, LeaseServer, twice},
 };
 use crate::store::{
-    contract::{Hold, StoreFuture},
+    contract::{Hold, ReceiptWriter, StoreFuture},
     error::Error,
     expiry,
 };
@@ -58,9 +58,10 @@ impl<S: LeaseServer> Hold for LeaseHold<S> {
     fn complete(&mut self, record: Bytes, ttl: Duration) -> StoreFuture<'_, ()> {
         Box::pin(async move {
             let ttl = self.record_ttl(ttl);
-            let owned =
-                twice(record.len(), || self.kept.server.complete(&self.lease, &record, ttl))
-                    .await?;
+            let owned = twice(&*self.kept.server, record.len(), || {
+                self.kept.server.complete(&self.lease, &record, ttl)
+            })
+            .await?;
             self.ended();
             owned.then_some(()).ok_or(Error::ClaimLost)
         })
@@ -72,6 +73,21 @@ impl<S: LeaseServer> Hold for LeaseHold<S> {
 
     fn abandon(&mut self) -> StoreFuture<'_, ()> {
         self.end(Farewell::Abandon)
+    }
+
+    fn receipt_writer(&self, ttl: Duration) -> Option<ReceiptWriter> {
+        Some(self.kept.server.receipts()?.writer(self.lease, self.record_ttl(ttl)))
+    }
+
+    fn has_receipt(&mut self) -> StoreFuture<'_, bool> {
+        Box::pin(async move {
+            let has_committed = match self.kept.server.receipts() {
+                Some(receipts) => receipts.has_committed(&self.lease).await?,
+                None => false,
+            };
+            self.on_drop = self.on_drop.filter(|_| !has_committed);
+            Ok(has_committed)
+        })
     }
 }
 

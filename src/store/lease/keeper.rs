@@ -42,8 +42,8 @@ pub(super) enum Farewell {
 impl Farewell {
     pub(super) async fn send(self, server: &impl LeaseServer, lease: &Lease) -> Result<(), Error> {
         match self {
-            Self::Release => twice(0, || server.release(lease)).await,
-            Self::Abandon => twice(0, || server.abandon(lease)).await,
+            Self::Release => twice(server, 0, || server.release(lease)).await,
+            Self::Abandon => twice(server, 0, || server.abandon(lease)).await,
         }
     }
 }
@@ -133,7 +133,7 @@ async fn renew(server: &Arc<impl LeaseServer>, shared: &Shared, length: Duration
         for batch in due.chunks(RENEWAL_BATCH) {
             let (server, batch) = (Arc::clone(server), batch.to_vec());
             tokio::spawn(async move {
-                if let Err(error) = twice(0, || server.renew(&batch)).await {
+                if let Err(error) = twice(&*server, 0, || server.renew(&batch)).await {
                     log::warn!("cannot renew leases: {error}");
                 }
             });
@@ -183,7 +183,7 @@ impl Claims {
 async fn sweep(server: &impl LeaseServer, shared: &Shared) {
     loop {
         let started = Instant::now();
-        match twice(0, || server.sweep()).await {
+        match twice(server, 0, || server.sweep()).await {
             Ok(true) => {
                 sleep(started.elapsed()).await;
                 continue;

@@ -5,12 +5,17 @@ use std::{any::Any, time::Duration};
 use bytes::Bytes;
 use tokio::time::timeout;
 
-use crate::store::{error::Error, id::RecordId, transfer::time_for};
+use crate::store::{
+    contract::{ReceiptWriter, StoreFuture},
+    error::Error,
+    id::RecordId,
+    transfer::time_for,
+};
 
 /// For one round trip.
 pub(in crate::store) const ROUND_TRIP_LIMIT: Duration = Duration::from_secs(2);
-/// Lets a server notice its own limit first. Two commands still fit into the limit for a call.
-const COMMAND_LIMIT: Duration = Duration::from_millis(2400);
+/// Lets a server notice its own limit first.
+const GRACE: Duration = Duration::from_millis(400);
 
 /// One claim's terms. Both times count by the server's clock.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +51,7 @@ pub enum LeaseStatus {
 ///
 /// Each must be atomic on the server, and must do no harm when it is repeated. Each but `claim` acts
 /// only while the lease's owner still has the claim, even one whose lease has ended. They are called
-/// on the workers' runtimes and on one of the store's own, and are dropped after about two seconds.
+/// on the workers' runtimes and on one of the store's own, and are dropped soon after their time limit.
 pub trait LeaseServer: Send + Sync + 'static {
     /// Returns the id's live record, or gives the id to the owner unless another's lease lasts.
     ///
@@ -104,21 +109,40 @@ pub trait LeaseServer: Send + Sync + 'static {
         Ok(())
     }
 
+    /// How long one command may take. A failed one is sent once more. The default is two seconds.
+    fn time_limit(&self) -> Duration {
+        ROUND_TRIP_LIMIT
+    }
+
+    #[doc(hidden)]
+    fn receipts(&self) -> Option<&dyn Receipts> {
+        None
+    }
+
     #[doc(hidden)]
     fn transactions(&self) -> Option<&dyn Any> {
         None
     }
 }
 
+/// What a SQL server adds.
+#[doc(hidden)]
+pub trait Receipts: Sync {
+    fn writer(&self, lease: Lease, ttl: Duration) -> ReceiptWriter;
+
+    fn has_committed<'a>(&'a self, lease: &'a Lease) -> StoreFuture<'a, bool>;
+}
+
 /// Repeats a failed command once, for a lost reply or a connection that had gone stale. `size` is
 /// that of the record that it moves.
 pub(super) async fn twice<T, F: Future<Output = Result<T, Error>>>(
+    server: &impl LeaseServer,
     size: usize,
     command: impl Fn() -> F,
 ) -> Result<T, Error> {
     let mut is_repeat = false;
     loop {
-        match timeout(COMMAND_LIMIT + time_for(size), command())
+        match timeout(server.time_limit().saturating_add(GRACE + time_for(size)), command())
             .await
             .unwrap_or(Err(Error::TimedOut))
         {

@@ -15,7 +15,7 @@ use super::{
     server::{Lease, LeaseServer, LeaseStatus, twice},
 };
 use crate::store::{
-    contract::{Claim, Store, StoreFuture},
+    contract::{Claim, Store, StoreFuture, Traits},
     error::Error,
     expiry::in_whole_millis,
     id::RecordId,
@@ -86,7 +86,7 @@ impl<S: LeaseServer> LeaseStore<S> {
         }
         // Without a reply no handler runs, so whatever the server granted is released.
         hold.on_drop = Some(Farewell::Release);
-        let status = twice(0, || self.server.claim(&lease, trace)).await?;
+        let status = twice(&*self.server, 0, || self.server.claim(&lease, trace)).await?;
         hold.on_drop = matches!(status, LeaseStatus::Won | LeaseStatus::Interrupted(_))
             .then_some(Farewell::Abandon);
         Ok(match status {
@@ -103,7 +103,7 @@ impl<S: LeaseServer> LeaseStore<S> {
 
     async fn fetch(&self, id: RecordId, size: usize) -> Result<Option<Bytes>, Error> {
         let mut room = READS.room_for(size).await?;
-        twice(size, || self.server.fetch(id, size)).await.inspect(|_| room.succeed())
+        twice(&*self.server, size, || self.server.fetch(id, size)).await.inspect(|_| room.succeed())
     }
 }
 
@@ -113,7 +113,7 @@ impl<S: LeaseServer> Store for LeaseStore<S> {
     }
 
     fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {
-        Box::pin(twice(0, move || self.server.remove(id)))
+        Box::pin(twice(&*self.server, 0, move || self.server.remove(id)))
     }
 
     fn describe(&self) -> String {
@@ -125,9 +125,9 @@ impl<S: LeaseServer> Store for LeaseStore<S> {
         self.kept().map(drop)
     }
 
-    fn claim_limit(&self) -> Duration {
+    fn traits(&self) -> Traits {
         // Each command has its own limit, and a large record may wait for its turn.
-        Duration::MAX
+        Traits { keeps_time: true, is_sql: self.server.receipts().is_some() }
     }
 
     fn transactions(&self) -> Option<&dyn Any> {

@@ -1,15 +1,18 @@
 //! What the store needs of a database's driver.
 
-use bytes::Bytes;
-use sqlx::Database;
+use std::{fmt::Display, time::Duration};
 
-use super::statements::Statements;
+use bytes::Bytes;
+use sqlx::{Connection, Database, Pool, pool::PoolOptions};
+use tokio::time::timeout;
+
 use crate::store::{
+    error::Error,
     id::RecordId,
     lease::server::{Lease, LeaseStatus},
 };
 
-pub(super) type Claims = [(Lease, Bytes)];
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) trait Driver: Database {
     /// Runs one statement with `bytes` as its parameter, or any number without one.
@@ -18,13 +21,23 @@ pub(super) trait Driver: Database {
         sql: String,
         bytes: Option<Bytes>,
     ) -> impl Future<Output = sqlx::Result<Output>> + Send;
+}
 
-    /// Returns a status for each claim.
-    fn claim(
-        connection: &mut Self::Connection,
-        statements: &Statements,
-        claims: &Claims,
-    ) -> impl Future<Output = sqlx::Result<Vec<LeaseStatus>>> + Send;
+/// Tries one connection first, since a pool would go on trying and then hide the cause. The error
+/// leaves the URL out, which may hold a password.
+pub(super) async fn connect<D: Driver>(
+    pool: PoolOptions<D>,
+    options: sqlx::Result<<D::Connection as Connection>::Options>,
+    name: &str,
+) -> Result<Pool<D>, Error> {
+    let failed =
+        |error: &dyn Display| Error::unavailable(format!("cannot connect to {name}: {error}"));
+    let options = options.map_err(|error| failed(&error))?;
+    let first = timeout(CONNECT_LIMIT, D::Connection::connect_with(&options))
+        .await
+        .map_err(|error| failed(&error))?;
+    let _ = first.map_err(|error| failed(&error))?.close().await;
+    Ok(pool.connect_lazy_with(options))
 }
 
 #[derive(Default)]
@@ -36,10 +49,10 @@ pub(super) struct Output {
 #[derive(Clone)]
 pub(super) struct Row {
     pub(super) id: RecordId,
-    pub(super) owner: Option<Vec<u8>>,
+    owner: Option<Vec<u8>>,
     pub(super) state: RowState,
-    pub(super) follows_interruption: bool,
-    pub(super) size: usize,
+    follows_interruption: bool,
+    size: usize,
     pub(super) data: Option<Bytes>,
 }
 
@@ -74,13 +87,27 @@ impl Row {
         })
     }
 
-    pub(super) fn is_owned_by(&self, lease: &Lease) -> bool {
+    fn is_owned_by(&self, lease: &Lease) -> bool {
         self.owner.as_deref() == Some(&lease.owner[..])
     }
-}
 
-pub(super) fn recorded(size: usize, data: Option<Bytes>) -> LeaseStatus {
-    data.map_or(LeaseStatus::Large(size), LeaseStatus::Recorded)
+    pub(super) fn is_record_of(&self, lease: &Lease) -> bool {
+        // A very short TTL may have ended already.
+        self.is_owned_by(lease) && matches!(self.state, RowState::Recorded | RowState::Expired)
+    }
+
+    pub(super) fn status_for(self, lease: &Lease) -> LeaseStatus {
+        match self.state {
+            RowState::Recorded => {
+                self.data.map_or(LeaseStatus::Large(self.size), LeaseStatus::Recorded)
+            }
+            _ if !self.is_owned_by(lease) => LeaseStatus::Busy,
+            _ if self.follows_interruption => {
+                LeaseStatus::Interrupted(self.data.unwrap_or_default())
+            }
+            _ => LeaseStatus::Won,
+        }
+    }
 }
 
 /// `Driver::query`. As a generic function it would need a dozen bounds.
@@ -95,8 +122,9 @@ macro_rules! query_method {
             use sqlx::{AssertSqlSafe, Either, Executor, Row};
 
             let mut results = match bytes {
-                Some(bytes) => connection
-                    .fetch_many(sqlx::query(AssertSqlSafe(sql)).bind(&bytes[..]).persistent(false)),
+                Some(bytes) => {
+                    connection.fetch_many(sqlx::query(AssertSqlSafe(sql)).bind(&bytes[..]))
+                }
                 None => connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))),
             };
             let mut output = super::driver::Output::default();

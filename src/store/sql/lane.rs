@@ -2,81 +2,102 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, join_all};
 use sqlx::{Connection, Database, Pool, pool::PoolConnection};
 use tokio::{
-    sync::{Mutex, mpsc},
-    time::timeout,
+    sync::{Mutex, mpsc, oneshot},
+    task::JoinSet,
+    time::{sleep, timeout},
 };
 
+use super::{driver::Driver, statements::Statements};
 use crate::store::{
     batch::{self, Queued},
     error::Error,
-    lease::server::ROUND_TRIP_LIMIT,
+    transfer::time_for,
 };
 
 /// Handing a connection back costs a round trip, so a busy lane keeps it.
 const KEEP_CONNECTION: Duration = Duration::from_secs(1);
+const GATHERING: Duration = Duration::from_millis(1);
 const GIVE_UP_CONNECTION: Duration = Duration::from_secs(30);
 
+/// A kind of command.
+pub(super) trait Command: Sized + Send + Sync + 'static {
+    type Reply: Send;
+    const LONGEST_BATCH: usize = 128;
+
+    /// Returns a reply for each command.
+    fn send<D: Driver>(
+        connection: &mut D::Connection,
+        statements: &Statements,
+        batch: Vec<Self>,
+    ) -> impl Future<Output = sqlx::Result<Vec<Self::Reply>>> + Send;
+
+    /// That of the record that it moves.
+    fn size(&self) -> usize {
+        0
+    }
+}
+
 /// The store's own connections.
-pub(super) struct Connections<D: Database> {
+pub(super) struct Connections<D: Driver> {
     pub(super) own: Pool<D>,
     /// Its credentials may be rotated.
     pub(super) app: Pool<D>,
+    pub(super) statements: Arc<Statements>,
 }
 
-pub(super) struct Lane<C, R>(mpsc::UnboundedSender<Queued<C, R>>);
-
-pub(super) struct Plan<C, F> {
+#[derive(Clone, Copy)]
+pub(super) struct Manner {
     pub(super) workers: usize,
-    pub(super) longest_batch: usize,
-    /// On top of a round trip.
-    pub(super) time_for: fn(&C) -> Duration,
-    /// Returns a reply for each command.
-    pub(super) send: F,
+    /// Whether commands that came while the last batch ran wait for more. That never happens on a quiet
+    /// server, and saves a busy one most of its commits.
+    pub(super) gathers: bool,
 }
 
-impl<C: Send + Sync + 'static, R: Send + 'static> Lane<C, R> {
-    /// The future does the work, until the lane is dropped.
-    pub(super) fn new<D: Database, F>(
-        connections: Arc<Connections<D>>,
-        plan: Plan<C, F>,
-    ) -> (Self, BoxFuture<'static, ()>)
-    where
-        F: for<'a> Fn(&'a mut D::Connection, Vec<C>) -> BoxFuture<'a, sqlx::Result<Vec<R>>>
-            + Send
-            + Sync
-            + 'static,
-    {
+type Queue<C> = Mutex<mpsc::UnboundedReceiver<Queued<C, <C as Command>::Reply>>>;
+
+pub(super) struct Lane<C: Command>(mpsc::UnboundedSender<Queued<C, C::Reply>>);
+
+impl<C: Command> Lane<C> {
+    /// Its workers end when it is dropped.
+    pub(super) fn start<D: Driver>(
+        connections: &Arc<Connections<D>>,
+        manner: Manner,
+        tasks: &mut JoinSet<()>,
+    ) -> Self {
         let (sender, queue) = mpsc::unbounded_channel();
-        let work = async move {
-            let queue = Mutex::new(queue);
-            join_all((0..plan.workers).map(|_| work(&connections, &plan, &queue))).await;
-        };
-        (Self(sender), Box::pin(work))
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..manner.workers {
+            tasks.spawn(work::<D, C>(Arc::clone(connections), Arc::clone(&queue), manner.gathers));
+        }
+        Self(sender)
     }
 
-    pub(super) async fn run(&self, command: C) -> Result<R, Error> {
-        let (sender, receiver) = tokio::sync::oneshot::channel();
+    pub(super) async fn run(&self, command: C) -> Result<C::Reply, Error> {
+        let (sender, receiver) = oneshot::channel();
         // If the lane has ended, the sender is dropped with the command.
         let _ = self.0.send((command, sender));
         receiver.await.map_err(Error::unavailable)?
     }
 }
 
-async fn work<D: Database, C, R, F>(
-    connections: &Connections<D>,
-    plan: &Plan<C, F>,
-    queue: &Mutex<mpsc::UnboundedReceiver<Queued<C, R>>>,
-) where
-    F: for<'a> Fn(&'a mut D::Connection, Vec<C>) -> BoxFuture<'a, sqlx::Result<Vec<R>>>,
-{
+async fn work<D: Driver, C: Command>(
+    connections: Arc<Connections<D>>,
+    queue: Arc<Queue<C>>,
+    gathers: bool,
+) {
     let mut kept: Option<PoolConnection<D>> = None;
     loop {
-        let mut batch = Vec::new();
-        let next = async { queue.lock().await.recv_many(&mut batch, plan.longest_batch).await };
-        match timeout(if kept.is_some() { KEEP_CONNECTION } else { Duration::MAX }, next).await {
+        let (mut batch, is_kept) = (Vec::new(), kept.is_some());
+        let next = async {
+            let mut queue = queue.lock().await;
+            if gathers && is_kept && (1..C::LONGEST_BATCH / 8).contains(&queue.len()) {
+                sleep(GATHERING).await;
+            }
+            queue.recv_many(&mut batch, C::LONGEST_BATCH).await
+        };
+        match timeout(if is_kept { KEEP_CONNECTION } else { Duration::MAX }, next).await {
             Ok(0) => return,
             Ok(_) => {}
             Err(_) => kept = None,
@@ -103,22 +124,27 @@ async fn work<D: Database, C, R, F>(
                 continue;
             }
         };
-        let limit = ROUND_TRIP_LIMIT + commands.iter().map(plan.time_for).sum::<Duration>();
-        callers.answer(match timeout(limit, (plan.send)(&mut connection, commands)).await {
-            Ok(Ok(replies)) => {
-                kept = Some(connection);
-                Ok(replies)
-            }
-            Ok(Err(error)) => {
-                // It may be inside a transaction.
-                connection.close_on_drop();
-                Err(Error::unavailable(error))
-            }
-            Err(_) => {
-                tokio::spawn(wait_out(connection));
-                Err(Error::TimedOut)
-            }
-        });
+        let limit = connections.statements.dialect.time_limit
+            + time_for(commands.iter().map(C::size).sum());
+        callers.answer(
+            match timeout(limit, C::send::<D>(&mut connection, &connections.statements, commands))
+                .await
+            {
+                Ok(Ok(replies)) => {
+                    kept = Some(connection);
+                    Ok(replies)
+                }
+                Ok(Err(error)) => {
+                    // It may be inside a transaction.
+                    connection.close_on_drop();
+                    Err(Error::unavailable(error))
+                }
+                Err(_) => {
+                    tokio::spawn(wait_out(connection));
+                    Err(Error::TimedOut)
+                }
+            },
+        );
     }
 }
 

@@ -1,14 +1,13 @@
 //! The Postgres store.
 
-use std::{any::Any, collections::HashMap, time::Duration};
+use std::{any::Any, time::Duration};
 
-use bytes::Bytes;
-use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool, PgTransaction, Postgres};
+use sqlx::{AssertSqlSafe, Connection, PgPool, PgTransaction, Postgres};
 
 use super::{
-    driver::{Claims, Driver, query_method, recorded},
+    driver::{Driver, connect, query_method},
     server::Sql,
-    statements::{self, Dialect, Statements},
+    statements::{Dialect, LOST, Statements},
 };
 use crate::store::{
     contract::{Hold, Store, forward_store},
@@ -17,9 +16,8 @@ use crate::store::{
     lease::{
         LeaseStore,
         hold::LeaseHold,
-        server::{Lease, LeaseStatus},
+        server::{Lease, ROUND_TRIP_LIMIT},
     },
-    transfer::LARGE,
 };
 
 /// Any number that no other user of advisory locks picks.
@@ -34,12 +32,29 @@ const DIALECT: Dialect = Dialect {
     first_parameter: "$1",
     skip_locked: " FOR UPDATE SKIP LOCKED",
     // The statements of one message are a transaction.
-    transaction: ["", ""],
+    transaction: ["set transaction isolation level read committed; ", ""],
+    insert: ["INSERT", " ON CONFLICT DO NOTHING"],
+    rows: ["VALUES (", "), (", ")"],
+    receipt: |statements, lease, record, expiry| {
+        complete_or_fail(
+            statements,
+            &statements.held_by(lease),
+            record,
+            expiry,
+            &idle_limit(lease).to_string(),
+        )
+    },
+    read_many: Some(|select| {
+        let ids = "SELECT substring($1::bytea FROM n FOR 32) AS id FROM generate_series(1, length($1::bytea), 32) AS n";
+        format!("SELECT found.* FROM ({ids}) AS wanted, LATERAL ({select} LIMIT 1) AS found")
+    }),
+    has_one_writer: false,
+    time_limit: ROUND_TRIP_LIMIT,
 };
 
 /// Keeps records in the table `idempotency_records`.
 ///
-/// With [`Tx`](crate::postgres::Tx), a handler's writes and its record commit together. The store
+/// With a [`Receipt`](crate::Receipt) or [`Tx`](crate::postgres::Tx), a handler's writes and its record commit together. The store
 /// opens a few connections of its own, with the pool's settings, so that busy handlers cannot starve it.
 ///
 /// ```no_run
@@ -56,6 +71,12 @@ pub struct PostgresStore(LeaseStore<Sql>);
 impl PostgresStore {
     /// The SQL that creates the table, for apps that run their own migrations.
     pub const SCHEMA: &str = include_str!("postgres.sql");
+
+    /// Connects to `postgres://user:password@host/database`, for an app that does not use sqlx itself.
+    /// TLS needs the feature `sql-tls`.
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self, Error> {
+        Self::new(connect(Default::default(), url.as_ref().parse(), "Postgres").await?).await
+    }
 
     /// Uses the table that the pool's search path finds now, and creates it if there is none. Many
     /// processes may do so at once.
@@ -84,12 +105,9 @@ impl PostgresStore {
         let table =
             table.map_err(|error| Error::unavailable(format!("Postgres at {place}: {error}")))?;
         let description = format!("the Postgres store at {place}, table {table}");
-        Ok(Self(LeaseStore::new(Sql::start(
-            pool,
-            Statements { dialect: &DIALECT, table },
-            2,
-            description,
-        )?)))
+        let mut server = Sql::start(&pool, Statements { dialect: &DIALECT, table }, description)?;
+        server.transactions = Some(Box::new(pool));
+        Ok(Self(LeaseStore::new(server)))
     }
 }
 
@@ -129,37 +147,6 @@ async fn find_or_create_table(pool: &PgPool, schema: Option<&str>) -> sqlx::Resu
 
 impl Driver for Postgres {
     query_method!();
-
-    async fn claim(
-        connection: &mut PgConnection,
-        statements: &Statements,
-        claims: &Claims,
-    ) -> sqlx::Result<Vec<LeaseStatus>> {
-        let sql = include_str!("postgres_claim.sql")
-            .replace("{large}", &LARGE.to_string())
-            .replace("{table}", &statements.table);
-        let leases = || claims.iter().map(|(lease, _)| lease);
-        let rows =
-            sqlx::query_as::<_, ([u8; 16], Option<i32>, Option<Vec<u8>>)>(AssertSqlSafe(sql))
-                .bind(Vec::from_iter(leases().map(|lease| *lease.id.as_bytes())))
-                .bind(Vec::from_iter(leases().map(|lease| lease.owner)))
-                .bind(Vec::from_iter(leases().map(|lease| millis(lease.length) as i64)))
-                .bind(Vec::from_iter(leases().map(|lease| millis(lease.ttl) as i64)))
-                .bind(Vec::from_iter(claims.iter().map(|(_, trace)| &trace[..])));
-        let mut by_owner = HashMap::with_capacity(claims.len());
-        for (owner, record_size, data) in rows.fetch_all(connection).await? {
-            by_owner.insert(
-                owner,
-                match (record_size, data.map(Bytes::from)) {
-                    (Some(size), record) => recorded(size as usize, record),
-                    (None, trace) => trace.map_or(LeaseStatus::Won, LeaseStatus::Interrupted),
-                },
-            );
-        }
-        Ok(leases()
-            .map(|lease| by_owner.remove(&lease.owner).unwrap_or(LeaseStatus::Busy))
-            .collect())
-    }
 }
 
 /// Ends the claim inside a handler's transaction, and fails if the claim is lost. The timeout frees the
@@ -173,7 +160,7 @@ fn complete_or_fail(
 ) -> String {
     format!(
         "WITH done AS ({} RETURNING 1) SELECT set_config('idle_in_transaction_session_timeout', {idle_ms}::text, true), \
-         CAST(CASE count(*) WHEN 1 THEN '1' ELSE 'the_claim_is_lost_or_in_another_database' END AS int) FROM done",
+         CAST(CASE count(*) WHEN 1 THEN '1' ELSE '{LOST}' END AS int) FROM done",
         statements.complete(claim, record, expiry)
     )
 }
@@ -184,7 +171,7 @@ fn idle_limit(lease: &Lease) -> i32 {
 
 /// The app's pool, if the store is a `PostgresStore`.
 pub(crate) fn pool_of(store: &dyn Store) -> Option<&PgPool> {
-    store.transactions()?.downcast_ref::<Sql>()?.app_pool.downcast_ref()
+    store.transactions()?.downcast_ref()
 }
 
 /// Commits a handler's transaction, together with the record that ends its claim, if any.
@@ -204,13 +191,8 @@ pub(crate) async fn commit(
     let hold: &mut LeaseHold<Sql> =
         (hold as &mut dyn Any).downcast_mut().ok_or(Error::ClaimLost)?;
     let expiry = format!("{} + $4{}", DIALECT.now, DIALECT.milliseconds);
-    let sql = complete_or_fail(
-        &hold.server().statements,
-        &statements::held_by("$1", "$2"),
-        "$3",
-        &expiry,
-        "$5",
-    );
+    let sql =
+        complete_or_fail(&hold.server().statements, "id = $1 AND owner = $2", "$3", &expiry, "$5");
     let completion =
         (sqlx::query(AssertSqlSafe(sql)).bind(hold.lease.id.as_bytes()).bind(hold.lease.owner))
             .bind(record)

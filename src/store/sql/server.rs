@@ -1,132 +1,96 @@
 //! The lease commands on any SQL database. They run on the store's own thread and connections, so
 //! that no handler can starve them, and those of all workers share a round trip and a commit.
 
-use std::{any::Any, io, sync::Arc, thread, time::Duration};
+use std::{
+    any::Any,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use sqlx::Pool;
+use tokio::task::JoinSet;
 
 use super::{
+    commands::{Change, Insert, Query},
     driver::{Driver, Output, Row, RowState},
-    lane::{Connections, Lane, Plan},
+    lane::{Connections, Lane, Manner},
     statements::{SWEEP_BATCH, Statements},
 };
 use crate::store::{
+    contract::{ReceiptWriter, StoreFuture},
     error::Error,
     id::RecordId,
-    lease::server::{Lease, LeaseServer, LeaseStatus, ROUND_TRIP_LIMIT},
-    transfer::{LARGE, time_for},
+    lease::server::{Lease, LeaseServer, LeaseStatus, Receipts},
+    transfer::LARGE,
 };
 
-const BATCH: usize = 128;
+/// After this many replays in a row the next claim is likely one too, and a plain read settles it.
+const RUN_OF_REPLAYS: usize = 8;
 
-pub(crate) struct Sql {
+pub(super) struct Sql {
     pub(super) statements: Arc<Statements>,
-    /// The app's pool, for `Tx`.
-    pub(super) app_pool: Box<dyn Any + Send + Sync>,
+    /// The app's pool, where `Tx` can use it.
+    pub(super) transactions: Option<Box<dyn Any + Send + Sync>>,
     description: String,
-    claims: Lane<(Lease, Bytes), LeaseStatus>,
-    changes: Lane<Change, Option<Row>>,
-    large: Lane<Query, Output>,
-    upkeep: Lane<Query, Output>,
-}
-
-/// Without a statement it only reads the row, with its data.
-struct Change {
-    id: RecordId,
-    sql: Option<String>,
-}
-
-struct Query {
-    sql: String,
-    parameter: Option<Bytes>,
-    /// Of the record that it moves.
-    size: usize,
+    replays_in_a_row: AtomicUsize,
+    reads: Lane<Change>,
+    receipts: Lane<Change>,
+    inserts: Lane<Insert>,
+    changes: Lane<Change>,
+    large: Lane<Query>,
+    upkeep: Lane<Query>,
 }
 
 impl Sql {
-    /// `writers` is how many transactions the database commits side by side.
     pub(super) fn start<D: Driver>(
-        app: Pool<D>,
+        app: &Pool<D>,
         statements: Statements,
-        writers: usize,
         description: String,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let statements = Arc::new(statements);
-        // The app's options carry its `after_connect`. Some room is for sessions that hang.
-        let connections = |count| {
-            let _inside = runtime.enter();
-            let options = app
-                .options()
-                .clone()
-                .min_connections(0)
-                .max_connections(count)
-                .acquire_timeout(ROUND_TRIP_LIMIT);
-            Arc::new(Connections {
-                own: options.connect_lazy_with((*app.connect_options()).clone()),
-                app: app.clone(),
-            })
+        let (inside, mut tasks, statements) =
+            (runtime.enter(), JoinSet::new(), Arc::new(statements));
+        // The app's options carry its `after_connect`.
+        let [shared, for_upkeep] = [8, 2].map(|count| {
+            let options = app.options().clone().min_connections(0).max_connections(count);
+            let own = options
+                .acquire_timeout(statements.dialect.time_limit)
+                .connect_lazy_with((*app.connect_options()).clone());
+            Arc::new(Connections { own, app: app.clone(), statements: Arc::clone(&statements) })
+        });
+        let [at_once, gathering, side_by_side] = [(1, false), (1, true), (2, false)]
+            .map(|(workers, gathers)| Manner { workers, gathers });
+        let server = Self {
+            statements,
+            transactions: None,
+            description,
+            replays_in_a_row: AtomicUsize::new(0),
+            reads: Lane::start(&shared, at_once, &mut tasks),
+            receipts: Lane::start(&shared, gathering, &mut tasks),
+            inserts: Lane::start(&shared, gathering, &mut tasks),
+            changes: Lane::start(&shared, gathering, &mut tasks),
+            large: Lane::start(&shared, side_by_side, &mut tasks),
+            upkeep: Lane::start(&for_upkeep, side_by_side, &mut tasks),
         };
-        let (shared, for_upkeep) = (connections(8), connections(2));
-
-        let (for_claims, for_changes) = (Arc::clone(&statements), Arc::clone(&statements));
-        let (claims, claim_work) = Lane::new(
-            Arc::clone(&shared),
-            plan::<D, _, _, _>(
-                writers,
-                BATCH,
-                |_| Duration::ZERO,
-                move |connection, claims: Vec<_>| {
-                    let statements = Arc::clone(&for_claims);
-                    Box::pin(async move { D::claim(connection, &statements, &claims).await })
-                },
-            ),
-        );
-        let (changes, change_work) = Lane::new(
-            Arc::clone(&shared),
-            plan::<D, _, _, _>(
-                writers,
-                BATCH,
-                |_| Duration::ZERO,
-                move |connection, changes| {
-                    Box::pin(change::<D>(connection, Arc::clone(&for_changes), changes))
-                },
-            ),
-        );
-        let queries = |connections| {
-            Lane::new(
-                connections,
-                plan::<D, _, _, _>(
-                    2,
-                    1,
-                    |query: &Query| time_for(query.size),
-                    |connection, queries| Box::pin(query::<D>(connection, queries)),
-                ),
-            )
-        };
-        let ((large, large_work), (upkeep, upkeep_work)) = (queries(shared), queries(for_upkeep));
-
-        let work = async {
-            join_all([claim_work, change_work, large_work, upkeep_work].map(tokio::spawn)).await
-        };
+        drop(inside);
         thread::Builder::new()
             .name("idempotency-sql".to_owned())
-            .spawn(move || drop(runtime.block_on(work)))?;
-        Ok(Self {
-            statements,
-            app_pool: Box::new(app),
-            description,
-            claims,
-            changes,
-            large,
-            upkeep,
-        })
+            .spawn(move || runtime.block_on(tasks.join_all()))?;
+        Ok(server)
+    }
+
+    async fn read(&self, id: RecordId, wants_data: bool) -> Result<Option<Row>, Error> {
+        self.reads.run(Change { id, sql: None, wants_data }).await
     }
 
     async fn change(&self, id: RecordId, sql: String) -> Result<Option<Row>, Error> {
-        self.changes.run(Change { id, sql: Some(sql) }).await
+        self.changes.run(Change { id, sql: Some(sql), wants_data: false }).await
     }
 
     /// Writes `bytes` through the statement that is made for their expression.
@@ -141,7 +105,7 @@ impl Sql {
         }
         let sql = statement(self.statements.dialect.first_parameter);
         self.large.run(Query { sql, parameter: Some(bytes.clone()), size: bytes.len() }).await?;
-        self.changes.run(Change { id, sql: None }).await
+        self.read(id, false).await
     }
 
     async fn upkeep(&self, sql: String) -> Result<Output, Error> {
@@ -153,54 +117,30 @@ impl Sql {
     }
 }
 
-/// Only tells the compiler the closure's type.
-fn plan<D: Driver, C, R, F>(
-    workers: usize,
-    longest_batch: usize,
-    time_for: fn(&C) -> Duration,
-    send: F,
-) -> Plan<C, F>
-where
-    F: for<'a> Fn(
-        &'a mut D::Connection,
-        Vec<C>,
-    ) -> futures_util::future::BoxFuture<'a, sqlx::Result<Vec<R>>>,
-{
-    Plan { workers, longest_batch, time_for, send }
-}
-
-async fn change<D: Driver>(
-    connection: &mut D::Connection,
-    statements: Arc<Statements>,
-    changes: Vec<Change>,
-) -> sqlx::Result<Vec<Option<Row>>> {
-    // One order of locks, so that batches cannot deadlock.
-    let mut sorted: Vec<_> = changes.iter().collect();
-    sorted.sort_by_key(|change| change.id);
-    let writes: Vec<_> = sorted.iter().filter_map(|change| change.sql.as_deref()).collect();
-    let sql = statements.batch(
-        &writes,
-        sorted.iter().map(|change| &change.id),
-        writes.len() < changes.len(),
-    );
-    let rows = D::query(connection, sql, None).await?.rows;
-    Ok(changes.iter().map(|change| rows.iter().find(|row| row.id == change.id).cloned()).collect())
-}
-
-async fn query<D: Driver>(
-    connection: &mut D::Connection,
-    queries: Vec<Query>,
-) -> sqlx::Result<Vec<Output>> {
-    let mut outputs = Vec::new();
-    for Query { sql, parameter, .. } in queries {
-        outputs.push(D::query(connection, sql, parameter).await?);
-    }
-    Ok(outputs)
-}
-
 impl LeaseServer for Sql {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        self.claims.run((*lease, Bytes::copy_from_slice(trace))).await
+        let (id, replays) = (lease.id, self.replays_in_a_row.load(Relaxed));
+        let mut row = None;
+        if self.statements.dialect.has_one_writer || replays >= RUN_OF_REPLAYS {
+            row = self.read(id, true).await?;
+        }
+        if row.is_none() {
+            row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
+        }
+        let is_replay = row.as_ref().is_some_and(|row| row.state == RowState::Recorded);
+        self.replays_in_a_row
+            .store(if is_replay { RUN_OF_REPLAYS.min(replays + 1) } else { 0 }, Relaxed);
+
+        if row.as_ref().is_some_and(|row| matches!(row.state, RowState::Expired | RowState::Lapsed))
+        {
+            let sql = Some(self.statements.take_over(lease, trace));
+            row = self.changes.run(Change { id, sql, wants_data: true }).await?;
+            if row.is_none() {
+                row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
+            }
+        }
+        // Otherwise another holder has come and gone in between, and the caller asks again.
+        Ok(row.map_or(LeaseStatus::Busy, |row| row.status_for(lease)))
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl: Duration) -> Result<bool, Error> {
@@ -208,10 +148,7 @@ impl LeaseServer for Sql {
         let row = self
             .write(lease.id, record, |record| self.statements.complete(&claim, record, &expiry))
             .await?;
-        // A very short TTL may have ended already.
-        Ok(row.is_some_and(|row| {
-            row.is_owned_by(lease) && matches!(row.state, RowState::Recorded | RowState::Expired)
-        }))
+        Ok(row.is_some_and(|row| row.is_record_of(lease)))
     }
 
     async fn fetch(&self, id: RecordId, size: usize) -> Result<Option<Bytes>, Error> {
@@ -259,7 +196,34 @@ impl LeaseServer for Sql {
         self.description.clone()
     }
 
-    fn transactions(&self) -> Option<&dyn Any> {
+    fn time_limit(&self) -> Duration {
+        self.statements.dialect.time_limit
+    }
+
+    fn receipts(&self) -> Option<&dyn Receipts> {
         Some(self)
+    }
+
+    fn transactions(&self) -> Option<&dyn Any> {
+        Some(&**self.transactions.as_ref()?)
+    }
+}
+
+impl Receipts for Sql {
+    fn writer(&self, lease: Lease, ttl: Duration) -> ReceiptWriter {
+        let statements = Arc::clone(&self.statements);
+        Box::new(move |record| {
+            (statements.dialect.receipt)(
+                &statements,
+                &lease,
+                &statements.bytes(record),
+                &statements.after(ttl),
+            )
+        })
+    }
+
+    fn has_committed<'a>(&'a self, lease: &'a Lease) -> StoreFuture<'a, bool> {
+        let read = self.receipts.run(Change { id: lease.id, sql: None, wants_data: false });
+        Box::pin(async { Ok(read.await?.is_some_and(|row| row.is_record_of(lease))) })
     }
 }

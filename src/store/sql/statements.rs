@@ -1,11 +1,17 @@
 //! The lease protocol in SQL. Values are literals that the store itself makes: digests, tokens and
 //! sealed bytes in hex, and numbers. So a statement holds no text of a caller's.
+//!
+//! MySQL assigns from left to right, so each `UPDATE` reads a column before it sets it.
 
 use std::time::Duration;
+
+use bytes::Bytes;
 
 use crate::store::{expiry::millis, id::RecordId, lease::server::Lease, transfer::LARGE};
 
 pub(super) const SWEEP_BATCH: usize = 1000;
+/// What the error of a receipt's statement says.
+pub(super) const LOST: &str = "the_claim_is_lost_or_in_another_database";
 
 /// The words in which databases differ.
 pub(super) struct Dialect {
@@ -20,6 +26,19 @@ pub(super) struct Dialect {
     pub(super) skip_locked: &'static str,
     /// Around statements that commit together.
     pub(super) transaction: [&'static str; 2],
+    /// Around an insert that passes over a row which is there already.
+    pub(super) insert: [&'static str; 2],
+    /// Before, between and after the rows of a table of literals.
+    pub(super) rows: [&'static str; 3],
+    /// Ends a claim inside a handler's transaction, and fails if the row is not that claim. It gets the
+    /// record and its expiry as SQL.
+    pub(super) receipt: fn(&Statements, &Lease, &str, &str) -> String,
+    /// Reads the rows whose ids are in the parameter, end to end, given a `SELECT` of the row `wanted.id`.
+    /// Prepared, that costs a database far less than planning a list of literals.
+    pub(super) read_many: Option<fn(&str) -> String>,
+    /// Whether even a write that changes nothing waits for every other.
+    pub(super) has_one_writer: bool,
+    pub(super) time_limit: Duration,
 }
 
 pub(super) struct Statements {
@@ -47,7 +66,52 @@ impl Statements {
 
     /// The row, while it is this owner's claim. Its lease may have ended.
     pub(super) fn held_by(&self, lease: &Lease) -> String {
-        held_by(&self.bytes(lease.id.as_bytes()), &self.bytes(&lease.owner))
+        let (id, owner) = (self.bytes(lease.id.as_bytes()), self.bytes(&lease.owner));
+        format!("id = {id} AND owner = {owner} AND lease_until IS NOT NULL")
+    }
+
+    /// Makes the rows that are missing. It locks none that is there, so a replay never waits.
+    pub(super) fn insert(&self, claims: &[(Lease, Bytes)]) -> String {
+        let Dialect {
+            now,
+            milliseconds,
+            insert: [insert, or_not],
+            rows: [before, between, after],
+            ..
+        } = self.dialect;
+        let row = |(lease, trace): &(Lease, Bytes)| {
+            let (id, owner, trace) =
+                (self.bytes(lease.id.as_bytes()), self.bytes(&lease.owner), self.bytes(trace));
+            format!(
+                "{id}, {owner}, {}, {}, {trace}",
+                millis(lease.length),
+                millis(lease.length) + millis(lease.ttl)
+            )
+        };
+        let (table, rows) = (&self.table, Vec::from_iter(claims.iter().map(row)).join(between));
+        format!(
+            "{insert} INTO {table} (id, owner, lease_until, expires_at, data) \
+             WITH asked (id, owner, lease_ms, life_ms, trace) AS ({before}{rows}{after}) \
+             SELECT id, owner, {now} + lease_ms{milliseconds}, {now} + life_ms{milliseconds}, trace FROM asked \
+             WHERE (SELECT 1 FROM {table} AS standing WHERE standing.id = asked.id) IS NULL{or_not}"
+        )
+    }
+
+    /// Claims a row that has expired, or whose lease has ended.
+    pub(super) fn take_over(&self, lease: &Lease, trace: &[u8]) -> String {
+        let (now, owner, end) =
+            (self.dialect.now, self.bytes(&lease.owner), self.after(lease.length));
+        format!(
+            "UPDATE {} SET data = CASE WHEN expires_at <= {now} THEN {} ELSE data END, \
+             earlier_expiry = CASE WHEN expires_at <= {now} THEN NULL WHEN owner = {owner} THEN earlier_expiry ELSE expires_at END, \
+             owner = {owner}, lease_until = {end}, expires_at = {end} + {}{} \
+             WHERE {} AND (expires_at <= {now} OR lease_until <= {now})",
+            self.table,
+            self.bytes(trace),
+            millis(lease.ttl),
+            self.dialect.milliseconds,
+            self.ids([&lease.id])
+        )
     }
 
     /// All three are SQL expressions.
@@ -71,7 +135,6 @@ impl Statements {
         self.let_go(lease, &self.after(lease.ttl))
     }
 
-    /// MySQL assigns from left to right, so a column is read before it is set.
     fn let_go(&self, lease: &Lease, expiry: &str) -> String {
         format!(
             "UPDATE {} SET expires_at = {expiry}, owner = NULL, lease_until = {}, earlier_expiry = NULL WHERE {}",
@@ -136,15 +199,17 @@ impl Statements {
         ids: impl IntoIterator<Item = &'a RecordId>,
         has_data: bool,
     ) -> String {
-        let data =
-            format!("CASE WHEN lease_until IS NOT NULL OR length(data) <= {LARGE} THEN data END");
-        let read = self.select(&self.ids(ids), if has_data { &data } else { "NULL" });
+        let read = self.select(&self.ids(ids), &small_data(has_data));
         let [begin, commit] = self.dialect.transaction;
         if changes.is_empty() {
             read
         } else {
             format!("{begin}{}; {read}{commit}", changes.join("; "))
         }
+    }
+
+    pub(super) fn read_many(&self, has_data: bool) -> Option<String> {
+        Some(self.dialect.read_many?(&self.select("id = wanted.id", &small_data(has_data))))
     }
 
     /// With the id as a parameter, which makes the database answer in binary.
@@ -164,6 +229,12 @@ impl Statements {
     }
 }
 
-pub(super) fn held_by(id: &str, owner: &str) -> String {
-    format!("id = {id} AND owner = {owner} AND lease_until IS NOT NULL")
+/// A large record is fetched apart.
+fn small_data(is_wanted: bool) -> String {
+    match is_wanted {
+        true => {
+            format!("CASE WHEN lease_until IS NOT NULL OR length(data) <= {LARGE} THEN data END")
+        }
+        false => "NULL".to_owned(),
+    }
 }

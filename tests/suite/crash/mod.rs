@@ -23,9 +23,9 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rustix::process::Signal;
 
 use self::ledger::Ledger;
-use crate::support::{Backend, Process, Reply, pause, reset, test_server};
+use crate::support::{Backend, Process, Reply, pause, reset, test_server, until};
 
-on_stores!([file, redis, postgres][no_key_runs_twice_unnoticed, a_rolling_restart_cuts_no_handler_off]);
+on_stores!([file, redis, postgres, sqlite, mariadb][no_key_runs_twice_unnoticed, a_rolling_restart_cuts_no_handler_off]);
 
 async fn no_key_runs_twice_unnoticed(backend: Backend) {
     Storm::run(&backend, "/orders", &[]).await;
@@ -52,6 +52,23 @@ async fn with_tx_each_key_has_exactly_one_order() {
     println!("{} order rows", rows.len());
     assert_eq!(rows.len(), answers.len());
     assert!(rows.iter().all(|(key, id)| answers[key].json()["id"] == *id));
+}
+
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+mod with_a_receipt {
+    use super::{Backend, Storm};
+    use crate::receipts::Orders;
+
+    on_stores!([postgres, sqlite, mariadb, mysql][each_key_has_exactly_one_order]);
+
+    async fn each_key_has_exactly_one_order(backend: Backend) {
+        let orders = Orders::create(&backend).await;
+        let answers = Storm::run(&backend, "/receipt", &[("DATABASE", &backend.place)]).await;
+        let rows = orders.take().await;
+        println!("{} order rows", rows.len());
+        assert_eq!(rows.len(), answers.len());
+        assert!(rows.iter().all(|(id, key)| answers[key].json()["id"] == *id));
+    }
 }
 
 fn parameter(name: &str, default: u64) -> u64 {
@@ -96,6 +113,14 @@ impl Storm<'_> {
                     victim.signal(Signal::TERM);
                     assert!(victim.exit().await.success());
                 } else {
+                    // So that at least one kill lands inside a handler.
+                    if kill == 1 {
+                        let key = format!("key-{}", started.replace(started.get() + 1));
+                        tokio::spawn(victim.order(&key).to(path).doing("hold").try_send());
+                        until("it has started", async || storm.ledger.started().contains(&key))
+                            .await;
+                        storm.ledger.note("lost", &key, victim.pid().as_raw_pid());
+                    }
                     storm.ledger.note("kill", "-", victim.pid().as_raw_pid());
                 }
             }
@@ -126,8 +151,11 @@ impl Storm<'_> {
         while started.elapsed().as_secs() < 120 {
             let (call, pid) = {
                 let server = &self.servers.borrow()[self.below(3) as usize];
-                let call =
-                    server.order(key).to(self.path).doing(&format!("sleep={}", self.below(20)));
+                let call = server.order(key).to(self.path).doing(&format!(
+                    "sleep={} then={}",
+                    self.below(20),
+                    self.below(5)
+                ));
                 (call, server.pid().as_raw_pid())
             };
             if self.below(8) == 0 {

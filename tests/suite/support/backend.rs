@@ -49,6 +49,29 @@ impl Backend {
         Self::at(server.postgres_url(), Arc::new(server)).await
     }
 
+    #[cfg(feature = "sqlite")]
+    pub(crate) async fn sqlite() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        Self::at(format!("sqlite://{}/shop.db", dir.path().display()), Arc::new(dir)).await
+    }
+
+    #[cfg(feature = "mysql")]
+    pub(crate) async fn mariadb() -> Self {
+        Self::on_mysql(super::services::Service::mariadb().await).await
+    }
+
+    #[cfg(feature = "mysql")]
+    pub(crate) async fn mysql() -> Self {
+        Self::on_mysql(super::services::Service::mysql().await).await
+    }
+
+    #[cfg(feature = "mysql")]
+    async fn on_mysql(server: super::services::Service) -> Self {
+        let url = format!("mysql://root@{}", server.address);
+        shop::Database::connect(&url).await.run("CREATE DATABASE shop").await;
+        Self::at(format!("{url}/shop"), Arc::new(server)).await
+    }
+
     pub(crate) async fn at(place: String, owner: Arc<dyn Any + Send + Sync>) -> Self {
         Self { store: shop::open_store(&place, Duration::from_secs(15)).await, place, owner }
     }

@@ -7,7 +7,7 @@ pub(crate) mod logs;
 mod process;
 mod proxy;
 mod server;
-#[cfg(any(feature = "redis", feature = "postgres"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod services;
 #[path = "../../server/shop.rs"]
 pub(crate) mod shop;
@@ -34,6 +34,9 @@ macro_rules! on_stores {
     ([$($store:ident),*] $cases:tt) => { $(on_stores!(@gate $store $cases);)* };
     (@gate redis $cases:tt) => { #[cfg(feature = "redis")] on_stores!(@module redis $cases); };
     (@gate postgres $cases:tt) => { #[cfg(feature = "postgres")] on_stores!(@module postgres $cases); };
+    (@gate sqlite $cases:tt) => { #[cfg(feature = "sqlite")] on_stores!(@module sqlite $cases); };
+    (@gate mariadb $cases:tt) => { #[cfg(feature = "mysql")] on_stores!(@module mariadb $cases); };
+    (@gate mysql $cases:tt) => { #[cfg(feature = "mysql")] on_stores!(@module mysql $cases); };
     (@gate $store:ident $cases:tt) => { on_stores!(@module $store $cases); };
     (@module $store:ident [$($case:ident),* $(,)?]) => {
         mod $store {
@@ -57,7 +60,7 @@ macro_rules! everywhere {
             $(async fn $case(backend: Backend) {
                 super::$case(Setup { backend, spelling: Spelling::$spelling }).await;
             })*
-            on_stores!([file, memory, redis, postgres] [$($case),*]);
+            on_stores!([file, memory, redis, postgres, sqlite, mariadb] [$($case),*]);
         }
     };
 }

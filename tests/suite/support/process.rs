@@ -22,6 +22,9 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
         ("client", cfg!(feature = "client")),
         ("postgres", cfg!(feature = "postgres")),
         ("redis", cfg!(feature = "redis")),
+        ("sqlite", cfg!(feature = "sqlite")),
+        ("mysql", cfg!(feature = "mysql")),
+        ("sql-tls", cfg!(feature = "sql-tls")),
         ("testing", cfg!(feature = "testing")),
     ];
     let mut build = Command::new(env!("CARGO"));

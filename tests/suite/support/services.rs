@@ -1,9 +1,9 @@
-//! Throwaway Redis and Postgres servers on loopback.
+//! Throwaway Redis and database servers on loopback.
 
 use std::{
     env, fs,
     net::{SocketAddr, TcpListener},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command},
     sync::{
         LazyLock, Mutex,
@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
 use super::{Backend, unprivileged, until};
@@ -121,6 +121,70 @@ impl Service {
         Self::started(command, dir, address, (Signal::QUIT, "ready to accept connections")).await
     }
 
+    pub(crate) async fn mariadb() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("data")).unwrap();
+        // Without grant tables this is all the installation that it needs.
+        let mut install = Command::new(find("mariadbd"));
+        install
+            .args(["--no-defaults", "--bootstrap", "--innodb-log-file-size=32M"])
+            .args(geteuid().is_root().then_some("--user=root"));
+        super::run(install.arg("--datadir").arg(dir.path().join("data")));
+        let settings =
+            ["--skip-grant-tables", "--innodb-log-file-size=32M", "--innodb-flush-method=fsync"];
+        Self::mysql_family("mariadbd", dir, &settings).await
+    }
+
+    pub(crate) async fn mysql() -> Self {
+        // Installing takes seconds, so each server gets a copy.
+        static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
+            let (data, scratch) = (
+                env::temp_dir().join(format!("idempotency-mysql-{}", geteuid().as_raw())),
+                tempfile::tempdir().unwrap(),
+            );
+            if !data.exists() {
+                let mut install = Command::new(find("mysqld"));
+                install.args([
+                    "--no-defaults",
+                    "--initialize-insecure",
+                    "--innodb-redo-log-capacity=8M",
+                    "--datadir",
+                ]);
+                super::run(install.arg(scratch.path().join("data")));
+                let _ = fs::rename(scratch.path().join("data"), &data);
+            }
+            data
+        });
+        let dir = tempfile::tempdir().unwrap();
+        super::run(Command::new("cp").arg("-r").arg(&*INSTALLED).arg(dir.path().join("data")));
+        let settings = [
+            "--mysqlx=OFF",
+            "--skip-log-bin",
+            "--performance-schema=OFF",
+            "--innodb-redo-log-capacity=32M",
+        ];
+        Self::mysql_family("mysqld", dir, &settings).await
+    }
+
+    async fn mysql_family(program: &str, dir: TempDir, settings: &[&str]) -> Self {
+        let (mut command, address) = (Command::new(find(program)), free_address());
+        command.args([
+            "--no-defaults",
+            "--bind-address=127.0.0.1",
+            "--innodb-buffer-pool-size=64M",
+            "--innodb-use-native-aio=0",
+        ]);
+        command
+            .args(geteuid().is_root().then_some("--user=root"))
+            .arg(format!("--port={}", address.port()));
+        command.args(
+            [("datadir", "data"), ("socket", "socket"), ("tmpdir", "")]
+                .map(|(name, path)| format!("--{name}={}", dir.path().join(path).display())),
+        );
+        command.args(settings);
+        Self::started(command, dir, address, (Signal::KILL, "ready for connections")).await
+    }
+
     async fn started(
         command: Command,
         dir: TempDir,
@@ -189,11 +253,15 @@ fn free_address() -> SocketAddr {
     std::iter::repeat_with(candidate).take(100).find(is_free).expect("a free port")
 }
 
-/// Looks on `PATH`, then where Debian keeps Postgres.
+/// Looks on `PATH`, then where Debian keeps its servers.
 pub(crate) fn find(program: &str) -> PathBuf {
     let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let path = env::var_os("PATH").unwrap_or_default();
-    let mut dirs = env::split_paths(&path).chain(debian.map(|version| version.path().join("bin")));
-    let found = dirs.find_map(|dir| Some(dir.join(program)).filter(|path| Path::is_file(path)));
+    let dirs = env::split_paths(&path).chain(debian.map(|version| version.path().join("bin")));
+    // Debian's `mysqld` is MariaDB.
+    let is_it = |path: &PathBuf| {
+        path.canonicalize().is_ok_and(|real| real.ends_with("mariadbd") == (program == "mariadbd"))
+    };
+    let found = dirs.chain(["/usr/sbin".into()]).map(|dir| dir.join(program)).find(is_it);
     found.unwrap_or_else(|| panic!("this test needs `{program}` on PATH; see docs/architecture.md"))
 }

@@ -1,0 +1,96 @@
+//! The kinds of command, and how a batch of each becomes one round trip.
+
+use bytes::Bytes;
+
+use super::{
+    driver::{Driver, Output, Row},
+    lane::Command,
+    statements::Statements,
+};
+use crate::store::{id::RecordId, lease::server::Lease};
+
+/// Claims an id that has no row, with this trace. Gives the row, whoever's it is.
+pub(super) struct Insert(pub(super) Lease, pub(super) Bytes);
+
+/// Gives the row as the statement leaves it, or as it is.
+pub(super) struct Change {
+    pub(super) id: RecordId,
+    pub(super) sql: Option<String>,
+    pub(super) wants_data: bool,
+}
+
+/// One statement on its own.
+pub(super) struct Query {
+    pub(super) sql: String,
+    pub(super) parameter: Option<Bytes>,
+    pub(super) size: usize,
+}
+
+impl Command for Insert {
+    type Reply = Option<Row>;
+
+    async fn send<D: Driver>(
+        connection: &mut D::Connection,
+        statements: &Statements,
+        batch: Vec<Self>,
+    ) -> sqlx::Result<Vec<Option<Row>>> {
+        let ids: Vec<_> = batch.iter().map(|claim| claim.0.id).collect();
+        let mut claims: Vec<_> =
+            batch.into_iter().map(|Self(lease, trace)| (lease, trace)).collect();
+        // One order of locks, so that batches cannot deadlock.
+        claims.sort_by_key(|(lease, _)| lease.id);
+        let sql = statements.batch(&[&statements.insert(&claims)], &ids, true);
+        Ok(rows_of(&ids, D::query(connection, sql, None).await?))
+    }
+}
+
+impl Command for Change {
+    type Reply = Option<Row>;
+
+    async fn send<D: Driver>(
+        connection: &mut D::Connection,
+        statements: &Statements,
+        mut batch: Vec<Self>,
+    ) -> sqlx::Result<Vec<Option<Row>>> {
+        let ids: Vec<_> = batch.iter().map(|change| change.id).collect();
+        batch.sort_by_key(|change| change.id);
+        let writes: Vec<_> = batch.iter().filter_map(|change| change.sql.as_deref()).collect();
+        let has_data = batch.iter().any(|change| change.wants_data);
+        let (sql, parameter) =
+            match writes.is_empty().then(|| statements.read_many(has_data)).flatten() {
+                Some(sql) => {
+                    (sql, Some(ids.iter().flat_map(RecordId::as_bytes).copied().collect()))
+                }
+                None => (statements.batch(&writes, &ids, has_data), None),
+            };
+        Ok(rows_of(&ids, D::query(connection, sql, parameter).await?))
+    }
+}
+
+impl Command for Query {
+    type Reply = Output;
+    const LONGEST_BATCH: usize = 1;
+
+    async fn send<D: Driver>(
+        connection: &mut D::Connection,
+        _: &Statements,
+        batch: Vec<Self>,
+    ) -> sqlx::Result<Vec<Output>> {
+        let mut outputs = Vec::new();
+        for Self { sql, parameter, .. } in batch {
+            outputs.push(D::query(connection, sql, parameter).await?);
+        }
+        Ok(outputs)
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+}
+
+fn rows_of(ids: &[RecordId], Output { mut rows, .. }: Output) -> Vec<Option<Row>> {
+    rows.sort_unstable_by_key(|row| row.id);
+    ids.iter()
+        .map(|id| Some(rows[rows.binary_search_by_key(id, |row| row.id).ok()?].clone()))
+        .collect()
+}

@@ -1,0 +1,122 @@
+//! The SQLite store.
+
+use std::{path::Path, time::Duration};
+
+use sqlx::{
+    Sqlite, SqlitePool,
+    sqlite::{SqliteConnectOptions, SqliteSynchronous},
+};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    driver::{Driver, connect, query_method},
+    server::Sql,
+    statements::{Dialect, LOST, Statements},
+};
+use crate::store::{
+    contract::{Store, forward_store},
+    error::Error,
+    lease::LeaseStore,
+};
+
+/// How long another writer is waited for.
+const BUSY_LIMIT: Duration = Duration::from_secs(15);
+const SQLITE_BUSY: u32 = 5;
+
+const DIALECT: Dialect = Dialect {
+    now: "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
+    long_ago: "0",
+    milliseconds: "",
+    bytes: ["x'", "'"],
+    first_parameter: "?",
+    skip_locked: "",
+    transaction: ["BEGIN IMMEDIATE; ", "; COMMIT"],
+    insert: ["INSERT OR IGNORE", ""],
+    rows: ["VALUES (", "), (", ")"],
+    // An update cannot fail for want of a row. A path that is not one is an error that quotes it.
+    receipt: |statements, lease, record, expiry| {
+        format!(
+            "INSERT INTO {table} (id, expires_at, data) SELECT {}, {expiry}, {record} \
+             WHERE json_extract('1', (SELECT CASE count(*) WHEN 1 THEN '$' ELSE '{LOST}' END FROM {table} WHERE {})) \
+             ON CONFLICT (id) DO UPDATE SET data = excluded.data, expires_at = excluded.expires_at, \
+             lease_until = NULL, earlier_expiry = NULL",
+            statements.bytes(lease.id.as_bytes()),
+            statements.held_by(lease),
+            table = statements.table
+        )
+    },
+    read_many: None,
+    has_one_writer: true,
+    time_limit: BUSY_LIMIT,
+};
+
+/// Keeps records in the table `idempotency_records` of a SQLite file, which may be the app's own.
+///
+/// With a [`Receipt`](crate::Receipt), a handler's writes and its record commit together. The
+/// processes of one host can share the file. Each commit is synced, and a busy file is waited for.
+///
+/// ```
+/// use actix_web_idempotency::{Idempotency, store::SqliteStore};
+///
+/// # #[actix_web::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let dir = tempfile::tempdir()?;
+/// let store = SqliteStore::connect(dir.path().join("shop.db")).await?;
+/// let idempotency = Idempotency::builder().scope(|_| Some("all")).store(store).build()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SqliteStore(LeaseStore<Sql>);
+
+impl SqliteStore {
+    /// The SQL that creates the table, for apps that run their own migrations.
+    pub const SCHEMA: &str = include_str!("sqlite.sql");
+
+    /// Opens the file, and creates it or the table if missing. It puts the file into WAL mode, so that
+    /// replays do not wait for a writer.
+    pub async fn connect(path: impl AsRef<Path>) -> Result<Self, Error> {
+        if ["", ":memory:"].map(Path::new).contains(&path.as_ref()) {
+            return Err(Error::unavailable(
+                "the SQLite store needs a file, which its connections can share",
+            ));
+        }
+        let path = std::path::absolute(path)?;
+        let name = format!("the SQLite store in {}", path.display());
+        let options = (SqliteConnectOptions::new().filename(path).create_if_missing(true))
+            .synchronous(SqliteSynchronous::Full)
+            .busy_timeout(BUSY_LIMIT);
+        let pool = connect(Default::default(), Ok(options), &name).await?;
+        prepare(&pool).await.map_err(|error| Error::unavailable(format!("{name}: {error}")))?;
+        let statements = Statements { dialect: &DIALECT, table: "idempotency_records".to_owned() };
+        Ok(Self(LeaseStore::new(Sql::start(&pool, statements, name)?)))
+    }
+
+    /// Sets how long a dead process's keys stay busy. The default is 15 s.
+    ///
+    /// A live process renews its leases. One that is frozen or cut off for longer loses them.
+    pub fn lease(self, length: Duration) -> Self {
+        Self(self.0.lease(length))
+    }
+}
+
+async fn prepare(pool: &SqlitePool) -> sqlx::Result<()> {
+    let started = Instant::now();
+    // SQLite does not wait for the lock that this needs.
+    while let Err(error) = sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(pool).await {
+        let code = error.as_database_error().and_then(|error| error.code()?.parse::<u32>().ok());
+        if code.is_none_or(|code| code & 0xff != SQLITE_BUSY) || started.elapsed() > BUSY_LIMIT {
+            return Err(error);
+        }
+        sleep(Duration::from_millis(rand::random_range(5..50))).await;
+    }
+    sqlx::raw_sql(SqliteStore::SCHEMA).execute(pool).await?;
+    pool.close().await;
+    Ok(())
+}
+
+impl Store for SqliteStore {
+    forward_store!(|this| this.0);
+}
+
+impl Driver for Sqlite {
+    query_method!();
+}
