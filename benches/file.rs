@@ -56,6 +56,7 @@ async fn app(store: impl Store) -> impl support::App {
         .service(web::resource("/orders").app_data(Idempotent).post(order))
         .service(web::resource("/brief").app_data(Idempotent.ttl(1)).post(order))
         .service(web::resource("/scale").app_data(Idempotent.ttl(SCALE_TTL)).post(order))
+        .service(web::resource("/steps").app_data(Idempotent).post(support::in_steps))
         .service(web::resource("/slow").app_data(Idempotent).post(slow_order));
     init_service(app).await
 }
@@ -85,11 +86,12 @@ async fn waiter(name: &str, store: impl Store) {
 async fn durable(dir: &Path) {
     for is_durable in [true, false] {
         let app = app(FileStore::new(dir).durable(is_durable)).await;
-        for concurrency in [1, 32] {
-            let first = async |_| call(&app, keyed("/orders", &fresh_key()).to_request()).await;
+        for (path, concurrency) in [("/orders", 1), ("/orders", 32), ("/steps", 1), ("/steps", 32)]
+        {
+            let first = async |_| call(&app, keyed(path, &fresh_key()).to_request()).await;
             print_load(
-                &format!("durable({is_durable}), {concurrency} at once"),
-                8000,
+                &format!("durable({is_durable}), {path}, {concurrency} at once"),
+                4000,
                 concurrency,
                 first,
             )

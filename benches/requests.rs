@@ -7,7 +7,7 @@ use std::{future::ready, time::Duration};
 use actix_web::{App, FromRequest, HttpRequest, dev::Payload, rt::System, test, web};
 use actix_web_idempotency::{Idempotent, RequireKey};
 use criterion::Criterion;
-use support::{builder, fresh_key, keyed, order, time_calls, unkeyed};
+use support::{builder, fresh_key, in_steps, keyed, order, time_calls, unkeyed};
 
 struct User;
 
@@ -24,6 +24,7 @@ fn routes(app: &mut web::ServiceConfig) {
     app.service(web::resource("/data").app_data(Idempotent).post(order))
         .service(web::resource("/wrap").wrap(Idempotent).post(order))
         .service(web::resource("/required").app_data(Idempotent).wrap(RequireKey).post(order))
+        .service(web::resource("/steps").app_data(Idempotent).post(in_steps))
         .service(web::resource("/unmarked").post(order));
 }
 
@@ -48,6 +49,7 @@ fn main() {
         ("wrap, at_routes_only", "/wrap", &wrapped(builder().at_routes_only())),
         ("scope_from", "/data", &wrapped(builder().scope_from(|_: User| Some("ann")))),
         ("RequireKey", "/required", &default),
+        ("three steps", "/steps", &default),
         ("unmarked", "/unmarked", &default),
     ] {
         let first = || keyed(path, &fresh_key()).to_request();

@@ -11,7 +11,7 @@ use std::{
 use actix_web_idempotency::{
     RecordId,
     store::{
-        Bytes, Error, conformance,
+        Bytes, Error, Stored, conformance,
         lease::{Lease, LeaseServer, LeaseStatus, LeaseStore},
     },
 };
@@ -32,15 +32,16 @@ struct Row {
 pub(crate) struct Table(Arc<Mutex<HashMap<RecordId, Row>>>);
 
 impl Table {
-    /// Changes the row if the owner still has the claim. `None` deletes it.
-    fn if_held(&self, lease: &Lease, change: impl FnOnce(Row) -> Option<Row>) {
+    /// Changes the row if the owner still has the claim, and says whether it had. `None` deletes it.
+    fn if_held(&self, lease: &Lease, change: impl FnOnce(Row) -> Option<Row>) -> bool {
         let mut rows = self.0.lock().unwrap();
-        let is_held = |row: &Row| row.owner == Some(lease.owner) && row.lease_until.is_some();
-        if rows.get(&lease.id).is_some_and(is_held)
-            && let Some(row) = rows.remove(&lease.id).and_then(change)
-        {
+        let is_held = rows
+            .get(&lease.id)
+            .is_some_and(|row| row.owner == Some(lease.owner) && row.lease_until.is_some());
+        if is_held && let Some(row) = rows.remove(&lease.id).and_then(change) {
             rows.insert(lease.id, row);
         }
+        is_held
     }
 }
 
@@ -95,7 +96,9 @@ impl LeaseServer for Table {
     }
 
     async fn renew(&self, leases: &[Lease]) -> Result<(), Error> {
-        leases.iter().for_each(|lease| self.if_held(lease, |row| Some(row.leased(lease))));
+        for lease in leases {
+            self.if_held(lease, |row| Some(row.leased(lease)));
+        }
         Ok(())
     }
 
@@ -103,6 +106,22 @@ impl LeaseServer for Table {
         let mut rows = self.0.lock().unwrap();
         let is_free = rows.get(&id).is_some_and(|row| row.lease_until <= Some(Instant::now()));
         Ok(is_free && rows.remove(&id).is_some())
+    }
+
+    async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
+        let longer = |row: &Row| std::cmp::max_by_key(row.data.clone(), trace.clone(), Bytes::len);
+        Ok(self.if_held(lease, |row| Some(Row { data: longer(&row), ..row })))
+    }
+
+    async fn peek(&self, id: RecordId) -> Result<Option<Stored>, Error> {
+        let (rows, now) = (self.0.lock().unwrap(), Instant::now());
+        Ok(rows.get(&id).filter(|row| row.expires > now).cloned().map(|row| {
+            match row.lease_until {
+                None => Stored::Recorded(row.data),
+                Some(end) if end > now => Stored::Held(row.data),
+                Some(_) => Stored::Interrupted(row.data),
+            }
+        }))
     }
 
     async fn sweep(&self) -> Result<bool, Error> {

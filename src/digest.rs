@@ -40,3 +40,13 @@ pub(crate) fn of_headers<'a>(
     }
     hasher.map(finish)
 }
+
+/// Shaped as version 4, the one that every provider's validator accepts.
+pub(crate) fn derived_key(fields: [&str; 5]) -> String {
+    let digest = finish(of_fields(b'D', &fields.map(str::as_bytes)));
+    as_uuid(std::array::from_fn(|index| digest[index]))
+}
+
+pub(crate) fn as_uuid(bytes: [u8; 16]) -> String {
+    uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()
+}

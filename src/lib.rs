@@ -17,6 +17,8 @@ mod fingerprint;
 mod key;
 #[cfg(feature = "server")]
 mod middleware;
+#[cfg(feature = "utoipa")]
+mod openapi;
 #[cfg(feature = "server")]
 mod operation;
 #[cfg(feature = "server")]
@@ -37,15 +39,17 @@ pub mod postgres {
 #[cfg(feature = "server")]
 pub use crate::{
     engine::{
+        find::{FoundOperation, OperationState},
         issuer::ReceiptError,
         marker::{Disposition, Idempotent, IntoTtl},
         outcome::{Outcome, OutcomeKind},
         scope::Caller,
         settings::Fallback,
     },
-    extract::{IdempotencyKey, Issued, Receipt},
+    extract::{IdempotencyKey, Issued, Receipt, Steps},
     key::IDEMPOTENCY_KEY,
     middleware::{BuildError, Builder, HasScope, Idempotency, NoScope, RequireKey, Scoped},
+    operation::step::{Step, StepError, StepFault},
     problem::Problem,
     record::{IDEMPOTENCY_REPLAYED, IDEMPOTENT_REPLAYED},
     store::RecordId,
@@ -62,6 +66,12 @@ mod manual {
     struct Settings;
     #[doc = include_str!("../docs/testing.md")]
     struct Testing;
+    #[doc = include_str!("../docs/steps.md")]
+    struct Steps;
+    #[doc = include_str!("../docs/webhooks.md")]
+    struct Webhooks;
+    #[doc = include_str!("../docs/operations.md")]
+    struct Operations;
     #[cfg(all(feature = "redis", feature = "testing"))]
     #[doc = include_str!("../docs/stores.md")]
     struct Stores;

@@ -112,7 +112,7 @@ impl fmt::Display for Problem {
                 "An earlier attempt was interrupted. The operation may or may not have taken effect."
             }
             Cause::KeyReused => "This key was already used for a different request.",
-            Cause::StoreUnavailable => "The request was not run. Retry with the same key.",
+            Cause::StoreUnavailable => "The request cannot be carried out just now. Retry with the same key.",
         })
     }
 }

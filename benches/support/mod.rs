@@ -15,7 +15,7 @@ use actix_web::{
     test::TestRequest,
     web::Bytes,
 };
-use actix_web_idempotency::{Builder, Idempotency, store::MemoryStore};
+use actix_web_idempotency::{Builder, Idempotency, Steps, store::MemoryStore};
 use criterion::Bencher;
 
 pub(crate) const ORDER: &str = r#"{"sku":"A-1001","quantity":2,"note":"leave it at the door"}"#;
@@ -34,6 +34,13 @@ pub(crate) fn builder() -> Builder {
 
 pub(crate) async fn order(_: Bytes) -> HttpResponse {
     HttpResponse::Created().content_type("application/json").body("x".repeat(280))
+}
+
+pub(crate) async fn in_steps(steps: Steps, body: Bytes) -> Result<HttpResponse, Error> {
+    for name in ["reserve", "charge", "email"] {
+        steps.run(name, async |step| Ok::<_, Error>(step.key().to_owned())).await?;
+    }
+    Ok(order(body).await)
 }
 
 pub(crate) fn fresh_key() -> String {

@@ -1,10 +1,16 @@
 //! The way in: does the handler run?
 
-use actix_web::{HttpResponse, dev::ServiceRequest};
+use actix_web::{HttpResponse, dev::ServiceRequest, web::Bytes};
 
 use super::{
-    compare::is_same_request, context::Keyed, detach::has_client_gone, layer::Layer,
-    outcome::Outcome, refusal::Refusal, replay::replay, settings::Fallback,
+    compare::{check_credentials, is_same_request},
+    context::Keyed,
+    detach::has_client_gone,
+    layer::Layer,
+    outcome::Outcome,
+    refusal::Refusal,
+    replay::replay,
+    settings::Fallback,
 };
 use crate::{
     operation::{
@@ -12,12 +18,13 @@ use crate::{
         held::{Ending, Held},
     },
     problem::Cause,
-    record::Trace,
-    store::{self, Claim, RecordId},
+    record::{EarlierAttempt, StepList, Trace},
+    store::{self, Claim, RecordId, Stored, transfer::CALL_LIMIT},
 };
 
 pub(super) enum Admission {
-    Run(Held),
+    /// With the steps of earlier attempts.
+    Run(Held, Option<Box<StepList>>),
     /// Run without a claim: there is no key, or the app chose a fallback.
     Unprotected,
     Replay(HttpResponse),
@@ -35,9 +42,6 @@ pub(super) async fn admit(
         return Admission::Unprotected;
     };
     let (settings, id) = (&*layer.settings, operation.seal.id);
-    if !has_entered {
-        return Admission::Refuse(Cause::StoreUnavailable.into());
-    }
     // Callers without a scope share their ids, and one must not get a 422 for another's body.
     let trace = Trace::new(operation.upload.fingerprint().filter(|_| operation.scope.is_known()));
     let claimant = Claimant {
@@ -48,23 +52,24 @@ pub(super) async fn admit(
         wait: settings.options.wait,
         has_given_up: has_client_gone,
     };
-    let admission = match claimant.claim(&mut outcome.timing).await {
-        Ok(Claim::Won(hold)) => return Admission::Run(Held::new(id, hold)),
+    let claim = match has_entered {
+        true => claimant.claim(&mut outcome.timing).await,
+        // During a shutdown only a replay is left.
+        false => {
+            match Box::pin(outcome.timing.call(CALL_LIMIT, || settings.store.peek(id))).await {
+                Ok(Some(Stored::Recorded(sealed))) => Ok(Claim::Recorded(sealed)),
+                _ => return Admission::Refuse(Cause::StoreUnavailable.into()),
+            }
+        }
+    };
+    let admission = match claim {
+        Ok(Claim::Won(hold)) => return Admission::Run(Held::new(id, hold), None),
         Ok(Claim::Busy) => return fall_back(settings.options.when_busy, Cause::InProgress, id),
         Ok(Claim::Recorded(sealed)) => (replay(layer, sealed, operation, request).await)
             .map(|reply| reply.map_or_else(Admission::Refuse, Admission::Replay)),
         Ok(Claim::Interrupted { hold, trace }) => {
             let claim = Held::new(id, hold);
-            match Box::pin(objection(layer, &trace, operation, request)).await.transpose() {
-                None => {
-                    outcome.is_recovery = true;
-                    return Admission::Run(claim);
-                }
-                Some(refusal) => {
-                    Box::pin(claim.end(Ending::Release, &mut outcome.timing)).await;
-                    refusal.map(Admission::Refuse)
-                }
-            }
+            Box::pin(recover(layer, claim, trace, operation, request, outcome)).await
         }
         Err(error) => Err(error),
     };
@@ -74,30 +79,65 @@ pub(super) async fn admit(
     })
 }
 
-/// Why this request may not take up an interrupted attempt, if there is a reason.
-async fn objection(
+async fn recover(
     layer: &Layer,
-    trace: &[u8],
+    claim: Held,
+    trace: Bytes,
     operation: &Keyed,
     request: &mut ServiceRequest,
-) -> Result<Option<Refusal>, store::Error> {
-    let (options, (version, digest)) = (&layer.settings.options, Trace::read(trace)?);
+    outcome: &mut Outcome,
+) -> Result<Admission, store::Error> {
+    let refusal = match EarlierAttempt::read(trace, &operation.seal).await {
+        Ok(earlier) => match check_recovery(layer, earlier, operation, request).await {
+            Ok(steps) => {
+                outcome.is_recovery = true;
+                return Ok(Admission::Run(claim, steps));
+            }
+            Err(refusal) => Ok(refusal),
+        },
+        Err(error) => Err(error),
+    };
+    claim.end(Ending::Release, &mut outcome.timing).await;
+    refusal.map(Admission::Refuse)
+}
+
+/// Whether this request may take up an interrupted attempt, and with which steps.
+async fn check_recovery(
+    layer: &Layer,
+    earlier: EarlierAttempt,
+    operation: &Keyed,
+    request: &mut ServiceRequest,
+) -> Result<Option<Box<StepList>>, Refusal> {
     // That attempt may have been anyone's.
     if !operation.scope.is_known() {
         return Ok(None);
     }
-    log::warn!(
-        "an earlier attempt at record {} was interrupted; its outcome is unknown",
-        operation.seal.id
-    );
-    if let Some(digest) = digest.filter(|_| !options.key.is_fixed_by_sender()) {
-        match is_same_request(layer, (version, digest), None, operation, request).await {
-            Ok(true) => {}
-            Ok(false) => return Ok(Some(Cause::KeyReused.into())),
-            Err(error) => return Ok(Some(error.into())),
+    let (options, id) = (&layer.settings.options, operation.seal.id);
+    log::warn!("an earlier attempt at record {id} was interrupted; its outcome is unknown");
+    let (compared, steps) = match earlier {
+        EarlierAttempt::Plain(version, digest) => (
+            digest.filter(|_| !options.key.is_fixed_by_sender()).map(|digest| (version, digest)),
+            None,
+        ),
+        EarlierAttempt::Steps(steps) => {
+            check_credentials(layer, &steps.evidence(), operation, request)?;
+            // An upload that may match, and that the handler has yet to read, waits for the first step.
+            let is_due = operation.upload.is_whole() || steps.fingerprint.longest_match == 0;
+            (
+                is_due.then_some((steps.evidence().version, steps.fingerprint.digest)),
+                Some(Box::new(steps)),
+            )
         }
+    };
+    if let Some(digest) = compared
+        && !is_same_request(layer, digest, None, operation, request).await?
+    {
+        return Err(Cause::KeyReused.into());
     }
-    Ok((options.when_interrupted == Fallback::Refuse).then(|| Cause::OutcomeUnknown.into()))
+    match options.when_interrupted {
+        Fallback::Execute => Ok(steps),
+        Fallback::Refuse => Err(Cause::OutcomeUnknown.into()),
+    }
 }
 
 /// Refuses, unless the app would rather run the handler without a claim.

@@ -23,6 +23,7 @@ pub(super) fn check_credentials(
     let (names, is_verified) =
         (&layer.settings.options.credential_headers, retry.scope.is_verified);
     let is_proved = match first.version {
+        _ if layer.settings.options.is_webhook() => true,
         Version::One if is_verified || layer.marker.is_some() => {
             first.credentials == Credentials::VERIFIED
         }

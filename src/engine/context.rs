@@ -1,7 +1,7 @@
 //! What a layer leaves in the request, for extractors and for layers further in.
 
 use std::{
-    cell::{Cell, OnceCell, RefCell},
+    cell::{Cell, OnceCell},
     rc::Rc,
     sync::{Arc, atomic::AtomicBool},
 };
@@ -11,7 +11,10 @@ use actix_web::{
     dev::{Payload, ServiceRequest},
 };
 
+use futures_util::lock::Mutex;
+
 use super::{
+    decide::StepProgress,
     marker::Idempotent,
     outcome::Outcome,
     scope::Scope,
@@ -23,7 +26,7 @@ use super::{
 use crate::{
     key::Key,
     operation::held::Held,
-    record::{Credentials, Evidence, Seal},
+    record::{Credentials, Evidence, Seal, StepList},
     version::Version,
 };
 
@@ -54,7 +57,13 @@ pub(crate) struct RequestContext {
     pub(crate) transaction: TransactionSlot,
     /// On a store with transactions, for a body that has not all arrived.
     pub(crate) reading: OnceCell<Rc<Reading>>,
-    pub(super) claim: RefCell<Option<Held>>,
+    /// Steps take turns with it.
+    pub(super) claim: Mutex<Option<Held>>,
+    /// Those of earlier attempts, and of this one.
+    pub(super) steps: Mutex<Option<Box<StepList>>>,
+    pub(super) step_progress: Cell<StepProgress>,
+    /// `Steps` or `Tx`, whichever was extracted. They exclude each other.
+    pub(crate) way_of_working: OnceCell<&'static str>,
     /// Whether a receipt has been issued.
     pub(super) has_issued: OnceCell<Arc<AtomicBool>>,
     /// The layers so far: those with a key of their own, and those on the standard header. A
@@ -77,7 +86,10 @@ impl RequestContext {
             is_recovery: false,
             transaction: TransactionSlot::default(),
             reading: OnceCell::new(),
-            claim: RefCell::new(None),
+            claim: Mutex::new(None),
+            steps: Mutex::new(None),
+            step_progress: Cell::new(StepProgress::None),
+            way_of_working: OnceCell::new(),
             has_issued: OnceCell::new(),
             depths,
             is_handed_over: Cell::new(false),
@@ -107,7 +119,7 @@ impl RequestContext {
     /// Leaves the request to a layer further in, which must release the claim.
     pub(super) fn hand_over(&self) -> Option<Held> {
         self.is_handed_over.set(true);
-        self.claim.take()
+        self.claim.try_lock()?.take()
     }
 }
 
@@ -142,7 +154,7 @@ impl ContextGuard {
 impl Drop for ContextGuard {
     fn drop(&mut self) {
         self.context.transaction.close();
-        drop(self.context.claim.take());
+        drop(self.context.claim.try_lock().and_then(|mut claim| claim.take()));
         self.report(None);
     }
 }

@@ -13,6 +13,16 @@ pub(super) struct Facts {
     pub(super) has_retry_after: bool,
     pub(super) source: Source,
     pub(super) has_upload_ended: bool,
+    pub(super) steps: StepProgress,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum StepProgress {
+    None,
+    /// This attempt has started one.
+    Begun,
+    /// The stored ones turned out to be another request's.
+    Foreign,
 }
 
 /// Where the answer came from.
@@ -32,6 +42,15 @@ const CURABLE: [u16; 17] =
     [401, 403, 406, 407, 408, 411, 412, 415, 416, 417, 421, 423, 425, 426, 428, 429, 431];
 
 pub(super) fn decide(facts: Facts, options: &Options) -> Disposition {
+    match (facts.steps, by_response(facts, options)) {
+        (StepProgress::Foreign, _) => Disposition::Release,
+        // Or another request could inherit their values.
+        (StepProgress::Begun, Disposition::Release) => Disposition::Unknown,
+        (_, decision) => decision,
+    }
+}
+
+fn by_response(facts: Facts, options: &Options) -> Disposition {
     match (facts.source, facts.chosen) {
         (Source::Unmarked, _) | (Source::NoScope, Some(Disposition::Record)) => {
             Disposition::Release
@@ -51,6 +70,7 @@ fn is_final(facts: Facts, options: &Options) -> bool {
     }
     match &options.record_if {
         Some(rule) => rule(status),
+        None if options.is_webhook() => status.is_success(),
         None if status.is_client_error() => {
             !(CURABLE.contains(&status.as_u16())
                 || facts.has_retry_after
@@ -82,6 +102,7 @@ mod tests {
             has_retry_after: false,
             source: Source::Protected,
             has_upload_ended: true,
+            steps: StepProgress::None,
         }
     }
 
@@ -115,6 +136,20 @@ mod tests {
         let later = |facts| Facts { has_retry_after: true, ..facts };
         assert_eq!(of_each(&only(429), later), [Release, Release, Release, Record, Unknown]);
         assert_eq!(of_each(&only(500), later), [Release, Release, Release, Release, Record]);
+    }
+
+    #[test]
+    fn once_a_step_has_begun_nothing_frees_the_key() {
+        let with = |steps| of_each(&Options::default(), |facts| Facts { steps, ..facts });
+        assert_eq!(with(StepProgress::Begun), [Record, Record, Record, Unknown, Unknown]);
+        assert_eq!(with(StepProgress::Foreign), [Release; 5]);
+    }
+
+    #[test]
+    fn a_webhook_records_only_a_2xx() {
+        let mut options = Options::default();
+        options.set_key(KeySource::Custom(Arc::new(|_, _| None)), true);
+        assert_eq!(of_each(&options, |facts| facts), [Record, Release, Release, Release, Unknown]);
     }
 
     #[test]

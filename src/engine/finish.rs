@@ -7,6 +7,7 @@ use actix_web::{
     dev::ServiceResponse,
     error::ErrorInternalServerError,
     http::header::{ACCEPT_ENCODING, RETRY_AFTER},
+    web::Bytes,
 };
 
 use super::{
@@ -79,6 +80,7 @@ pub(super) async fn prepare_ending(
                 status,
                 chosen: None,
                 has_retry_after: false,
+                steps: context.step_progress.get(),
                 source: Source::Error,
                 has_upload_ended: false,
             };
@@ -104,6 +106,7 @@ async fn of_response(
         chosen: response.response().extensions().get().copied(),
         has_retry_after: response.status().is_client_error()
             && response.headers().contains_key(RETRY_AFTER),
+        steps: context.step_progress.get(),
         source: match marker {
             None => Source::Unmarked,
             Some(_) if came_late || operation.scope.is_known() => Source::Protected,
@@ -115,7 +118,10 @@ async fn of_response(
     if decide(facts, options) == Disposition::Record {
         // Before the upload is looked at, since a streamed response may be what reads it.
         if !came_late {
-            body = Some(capture(response.response_mut(), options.max_response_size).await);
+            body = Some(match options.is_webhook() {
+                true => Ok(Bytes::new()),
+                false => capture(response.response_mut(), options.max_response_size).await,
+            });
         }
         facts.has_upload_ended = operation.upload.finish().await;
     }
@@ -138,18 +144,17 @@ async fn of_response(
     let head = response.response().head();
     let (reply, kind) = match &body {
         Some(Ok(body)) if facts.has_upload_ended => (
-            Reply::kept(
+            options.reply.kept(
                 response.request().headers().contains_key(ACCEPT_ENCODING),
                 head,
                 body,
-                &options.omit_headers,
             ),
             OutcomeKind::Recorded,
         ),
         Some(body) => {
             let reason = body.as_ref().err().unwrap_or(&"came before the end of the upload");
             log::warn!("record {id}: the response {reason}, so retries get 410");
-            (Reply::not_kept(head, &options.omit_headers), OutcomeKind::NotKept)
+            (options.reply.not_kept(head), OutcomeKind::NotKept)
         }
         None => {
             tell_of_late_scope(*id, response.request());

@@ -9,11 +9,12 @@ use super::{
     marker::{Idempotent, KeyRequired},
     outcome::Outcome,
     refusal::Refusal,
+    route::Route,
     scope::Scope,
     upload::{self, Upload},
 };
 use crate::{
-    key::{Key, without_names},
+    key::Key,
     problem::Cause,
     record::{Credentials, Seal},
     version::Version,
@@ -27,6 +28,9 @@ pub(super) async fn identify(
     outcome: &mut Outcome,
 ) -> Result<Option<Keyed>, Refusal> {
     let (settings, options) = (&*layer.settings, &layer.settings.options);
+    if !matches!(lookup, Lookup::Absent) {
+        outcome.route = Route::of(request.request());
+    }
     let Some(key) = read_key(lookup, request).await? else {
         return Ok(None);
     };
@@ -35,15 +39,12 @@ pub(super) async fn identify(
         check_guest(layer, &scope, request)?;
     }
 
-    let id = {
-        let pattern = request.match_pattern();
-        let route = pattern.as_deref().map_or(request.path().into(), without_names);
-        key.record_id(layer.place(), &scope.name, request.method().as_str(), &route)
-    };
+    let route = outcome.route.map_or(request.path(), |route| &route.nameless);
+    let id = key.record_id(layer.place(), &scope.name, request.method().as_str(), route);
     outcome.record_id = Some(id);
-    let seal = Seal::new(id, &scope.name, &key);
+    let seal = Seal::new(id, &scope.name, key.as_bytes());
     let upload = Upload::read(request, options, &seal, Version::CURRENT).await?;
-    let credentials = match scope.is_verified {
+    let credentials = match scope.is_verified || options.is_webhook() {
         true => Credentials::VERIFIED,
         false => options.credential_headers.read(request.headers()),
     };

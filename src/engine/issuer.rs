@@ -5,16 +5,12 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::SeqCst},
 };
 
-use actix_web::{
-    HttpRequest, ResponseError,
-    dev::ResponseHead,
-    http::header::{ACCEPT_ENCODING, HeaderName},
-};
+use actix_web::{HttpRequest, ResponseError, dev::ResponseHead, http::header::ACCEPT_ENCODING};
 
 use super::{context::RequestContext, marker::Idempotent, scope::tell_of_late_scope};
 use crate::{
     fingerprint::Fingerprint,
-    record::{Evidence, Record, Reply, Seal},
+    record::{Evidence, Record, Reply, ReplyRules, Seal},
     store::contract::ReceiptWriter,
 };
 
@@ -41,7 +37,7 @@ pub(crate) struct Issuer {
     evidence: Evidence,
     fingerprint: Arc<OnceLock<Fingerprint>>,
     max_size: usize,
-    omitted: Vec<HeaderName>,
+    rules: ReplyRules,
     was_negotiated: bool,
     /// Then the record may tell nothing.
     scope_came_late: bool,
@@ -60,12 +56,12 @@ impl Issuer {
             return None;
         }
         Some(Self {
-            write_statement: context.claim.borrow().as_ref()?.hold.receipt_writer(ttl)?,
+            write_statement: context.claim.lock().await.as_ref()?.hold.receipt_writer(ttl)?,
             seal: operation.seal.clone(),
             evidence: operation.evidence(),
             fingerprint: operation.upload.shared_fingerprint(),
             max_size: settings.options.max_response_size,
-            omitted: settings.options.omit_headers.clone(),
+            rules: settings.options.reply.clone(),
             was_negotiated: request.headers().contains_key(ACCEPT_ENCODING),
             scope_came_late,
             has_issued: Arc::clone(context.has_issued.get_or_init(Arc::default)),
@@ -83,7 +79,7 @@ impl Issuer {
         let fingerprint = Some(*self.fingerprint.get().ok_or(ReceiptError::UploadUnfinished)?);
         let reply = match self.scope_came_late {
             true => Reply::Done,
-            false => Reply::kept(self.was_negotiated, head, body, &self.omitted),
+            false => self.rules.kept(self.was_negotiated, head, body),
         };
         let record = Record { evidence: Evidence { fingerprint, ..self.evidence }, reply };
         let sealed = self.seal.close(record.write()).map_err(|_| ReceiptError::TooLarge)?;

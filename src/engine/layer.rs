@@ -1,8 +1,9 @@
 //! A place where a request meets the engine: an `Idempotency`, or a `.wrap(Idempotent)`.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use actix_web::HttpRequest;
+use futures_util::lock::Mutex;
 
 use super::{
     context::{Keyed, RequestContext},
@@ -13,6 +14,7 @@ use super::{
 use crate::{
     key::Place,
     operation::{held::Held, shutdown::Running},
+    record::StepList,
 };
 
 pub(crate) struct Layer {
@@ -46,13 +48,15 @@ impl Layer {
         &self,
         operation: Option<Keyed>,
         claim: Option<Held>,
+        steps: Option<Box<StepList>>,
         outcome: &Outcome,
     ) -> RequestContext {
         RequestContext {
             marker: self.marker,
             operation,
             is_recovery: outcome.is_recovery,
-            claim: RefCell::new(claim),
+            claim: Mutex::new(claim),
+            steps: Mutex::new(steps),
             ..RequestContext::new(Rc::clone(&self.settings), self.depths())
         }
     }

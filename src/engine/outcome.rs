@@ -2,6 +2,9 @@
 
 use std::{fmt, time::Duration};
 
+use actix_web::http::{Method, StatusCode};
+
+use super::route::Route;
 use crate::{operation::timing::Timing, store::RecordId};
 
 /// What became of a keyed request. It is in the response's extensions, and is passed to
@@ -12,6 +15,9 @@ pub struct Outcome {
     pub(super) record_id: Option<RecordId>,
     pub(super) is_recovery: bool,
     pub(super) timing: Timing,
+    pub(super) route: Option<&'static Route>,
+    pub(super) method: &'static Method,
+    pub(super) status: Option<StatusCode>,
 }
 
 /// The ways in which a keyed request ends.
@@ -39,8 +45,13 @@ pub enum OutcomeKind {
 }
 
 impl Outcome {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new(method: &Method) -> Self {
+        static METHODS: [Method; 4] = [Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
         Self {
+            // No other has an outcome.
+            method: METHODS.iter().find(|known| **known == *method).unwrap_or(&METHODS[0]),
+            route: None,
+            status: None,
             kind: OutcomeKind::Unknown,
             record_id: None,
             is_recovery: false,
@@ -56,6 +67,22 @@ impl Outcome {
     /// The operation's id. `None` if the request ended before it had a valid key and a scope.
     pub fn record_id(&self) -> Option<RecordId> {
         self.record_id
+    }
+
+    /// The route's pattern, such as `/orders/{id}`, or `None` where no route matches. It is never the
+    /// caller's text, so it is safe as a label.
+    pub fn route(&self) -> Option<&'static str> {
+        Some(&self.route?.pattern)
+    }
+
+    /// The request's method.
+    pub fn method(&self) -> &'static Method {
+        self.method
+    }
+
+    /// The answer's status. `None` if the handler panicked or was cut off.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
     }
 
     /// Whether the handler ran after an interrupted attempt.

@@ -74,7 +74,10 @@ pub(crate) async fn refuse(
     let mut response = refusal.respond(settings, outcome.record_id, request.request());
     match settings {
         Some(settings) => settings.report(outcome, Some(&mut response)),
-        None => drop(response.extensions_mut().insert(outcome)),
+        None => {
+            let status = Some(response.status());
+            response.extensions_mut().insert(Outcome { status, ..outcome });
+        }
     }
     upload::discard(&mut request).await;
     request.into_response(response)

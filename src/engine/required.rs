@@ -15,6 +15,7 @@ use super::{
     marker::{Idempotent, KeyRequired},
     outcome::Outcome,
     refusal::{Refusal, refuse},
+    route::Route,
 };
 use crate::problem::Cause;
 
@@ -34,7 +35,9 @@ pub(crate) async fn check<B: MessageBody + 'static>(
         Ok(()) => service.call(request).await.map(ServiceResponse::map_into_boxed_body),
         Err(refusal) => {
             let settings = context.as_ref().map(|context| &*context.settings);
-            Ok(refuse(settings, request, refusal, Outcome::new()).await)
+            let outcome =
+                Outcome { route: Route::of(request.request()), ..Outcome::new(request.method()) };
+            Ok(refuse(settings, request, refusal, outcome).await)
         }
     }
 }

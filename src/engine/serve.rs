@@ -31,7 +31,7 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
     B: MessageBody + 'static,
 {
-    let (settings, mut outcome) = (&*layer.settings, Outcome::new());
+    let (settings, mut outcome) = (&*layer.settings, Outcome::new(request.method()));
     if let Some(outer) = layer.outer.as_ref().and_then(|outer| outer.hand_over()) {
         Box::pin(outer.end(Ending::Release, &mut outcome.timing)).await;
     }
@@ -43,7 +43,7 @@ where
         }
     };
     let running = operation.as_ref().and_then(|_| layer.enter());
-    let claim = match admit(
+    let (claim, steps) = match admit(
         &layer,
         operation.as_ref(),
         running.is_some(),
@@ -52,8 +52,8 @@ where
     )
     .await
     {
-        Admission::Run(claim) => Some(claim),
-        Admission::Unprotected => None,
+        Admission::Run(claim, steps) => (Some(claim), steps),
+        Admission::Unprotected => (None, None),
         Admission::Replay(mut response) => {
             settings.report(outcome.of_kind(OutcomeKind::Replayed), Some(&mut response));
             return Ok(request.into_response(response));
@@ -65,7 +65,7 @@ where
     };
 
     let mut guard =
-        ContextGuard::enter(&request, layer.context(operation, claim, &outcome), outcome);
+        ContextGuard::enter(&request, layer.context(operation, claim, steps, &outcome), outcome);
     if settings.store.transactions().is_some() {
         guard.context.watch_upload(&mut request);
     }
@@ -73,7 +73,8 @@ where
     let ContextGuard { context, outcome, .. } = &mut guard;
 
     let mut planned = None;
-    outcome.kind = match context.claim.take() {
+    let claim = context.claim.lock().await.take();
+    outcome.kind = match claim {
         None => OutcomeKind::Unprotected,
         Some(mut claim) => match has_receipt(context, &mut claim, &mut outcome.timing).await {
             true => OutcomeKind::Recorded,
@@ -89,6 +90,9 @@ where
 
     if let (OutcomeKind::Unprotected, Ok(response)) = (outcome.kind, &result) {
         check_marker(context, response);
+    }
+    if let Err(error) = &result {
+        outcome.status = Some(error.as_response_error().status_code());
     }
     guard.report(result.as_mut().ok().map(ServiceResponse::response_mut));
     result

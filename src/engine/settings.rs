@@ -14,7 +14,12 @@ use super::{
     outcome::Outcome,
     scope::ScopeSource,
 };
-use crate::{operation::shutdown::Gate, problem::Problem, record::CredentialHeaders, store::Store};
+use crate::{
+    operation::shutdown::Gate,
+    problem::Problem,
+    record::{CredentialHeaders, ReplyRules},
+    store::Store,
+};
 
 /// What to do when a request cannot be given the full guarantee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +54,7 @@ pub(crate) struct Options {
     pub(crate) at_routes_only: bool,
     pub(crate) credential_headers: CredentialHeaders,
     pub(crate) fingerprint_headers: Vec<HeaderName>,
-    pub(crate) omit_headers: Vec<HeaderName>,
+    pub(crate) reply: ReplyRules,
     pub(crate) record_if: Option<Arc<dyn Fn(StatusCode) -> bool + Send + Sync>>,
     pub(crate) fingerprint: Option<OnRequest<Vec<u8>>>,
     pub(crate) error_handler: Option<Reshape>,
@@ -69,7 +74,7 @@ impl Default for Options {
             at_routes_only: false,
             credential_headers: CredentialHeaders::default(),
             fingerprint_headers: Vec::new(),
-            omit_headers: Vec::new(),
+            reply: ReplyRules::default(),
             record_if: None,
             fingerprint: None,
             error_handler: None,
@@ -83,7 +88,8 @@ impl Settings {
         marker.and_then(|marker| marker.ttl).unwrap_or(self.options.ttl)
     }
 
-    pub(super) fn report(&self, outcome: Outcome, response: Option<&mut HttpResponse>) {
+    pub(super) fn report(&self, mut outcome: Outcome, response: Option<&mut HttpResponse>) {
+        outcome.status = response.as_ref().map(|response| response.status()).or(outcome.status);
         if let Some(observe) = &self.options.observe {
             observe(&outcome);
         }
@@ -94,6 +100,14 @@ impl Settings {
 }
 
 impl Options {
+    pub(super) fn is_webhook(&self) -> bool {
+        self.reply.is_status_only
+    }
+
+    pub(crate) fn set_key(&mut self, key: KeySource, is_webhook: bool) {
+        (self.key, self.reply.is_status_only) = (key, is_webhook);
+    }
+
     /// Under `at_routes_only` an `Idempotency` only carries the settings.
     pub(crate) fn claims_at(&self, marker: Option<Idempotent>) -> bool {
         marker.is_some() || !self.at_routes_only

@@ -118,6 +118,15 @@ impl Upload {
         seal: &Seal,
         version: Version,
     ) -> Result<Self, Error> {
+        if options.is_webhook() {
+            let head = Head::new(
+                version,
+                seal.fingerprint_key(),
+                request.head(),
+                &options.fingerprint_headers,
+            );
+            return Ok(Self::Whole(head.without_body()));
+        }
         let Start { bytes, is_whole } = peek(request).await?;
         let head = Head::new(
             version,

@@ -55,14 +55,20 @@ impl IdempotencyKey {
     /// It is the same for the same scope, method, path, key and `label`, in every release, and
     /// differs otherwise. Requests without a scope all count as one caller.
     pub fn derive(&self, label: &str) -> String {
-        let fields = [&self.scope, self.method.as_str(), self.uri.path(), self.as_str(), label];
-        let digest = digest::finish(digest::of_fields(b'D', &fields.map(str::as_bytes)));
-        // Shaped as version 4, the one that every provider's validator accepts.
-        let bytes = std::array::from_fn(|index| digest[index]);
-        uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()
+        digest::derived_key([
+            &self.scope,
+            self.method.as_str(),
+            self.uri.path(),
+            self.as_str(),
+            label,
+        ])
     }
 
-    async fn find(request: HttpRequest) -> Result<Self, Error> {
+    pub(super) fn has_scope(&self) -> bool {
+        !self.scope.is_empty()
+    }
+
+    pub(super) async fn find(request: HttpRequest) -> Result<Self, Error> {
         let context = RequestContext::of(&request);
         let context = context.as_deref();
         let (key, mut scope) = match context.and_then(|context| context.operation.as_ref()) {

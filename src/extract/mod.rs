@@ -3,6 +3,7 @@
 mod key;
 mod receipt;
 mod refuse;
+mod steps;
 #[cfg(feature = "postgres")]
 mod tx;
 
@@ -11,4 +12,5 @@ pub use self::tx::Tx;
 pub use self::{
     key::IdempotencyKey,
     receipt::{Issued, Receipt},
+    steps::Steps,
 };

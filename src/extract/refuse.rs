@@ -29,3 +29,17 @@ pub(super) fn misuse(extractor: &str, cause: impl Display) -> Error {
     response.extensions_mut().insert(Disposition::Release);
     InternalError::from_response(cause.to_string(), response).into()
 }
+
+/// A rollback would undo a step that counts as finished.
+pub(super) fn keep_steps_and_tx_apart(
+    context: &RequestContext,
+    extractor: &'static str,
+) -> Result<(), Error> {
+    if context.is_shared || *context.way_of_working.get_or_init(|| extractor) == extractor {
+        return Ok(());
+    }
+    Err(misuse(
+        extractor,
+        "a handler cannot take both `Steps` and `Tx`. Run the steps first, then use a `Receipt`",
+    ))
+}

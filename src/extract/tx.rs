@@ -9,7 +9,7 @@ use actix_web::{Error, FromRequest, HttpRequest, dev::Payload};
 use futures_util::future::LocalBoxFuture;
 use sqlx::{PgConnection, PgTransaction};
 
-use super::refuse::{misuse, refuse};
+use super::refuse::{keep_steps_and_tx_apart, misuse, refuse};
 use crate::{
     engine::{
         context::RequestContext,
@@ -68,6 +68,7 @@ impl Tx {
             ));
         };
 
+        keep_steps_and_tx_apart(&context, "Tx")?;
         if let Some(reading) = context.reading.get() {
             reading.make_way_for_transaction().await;
         }

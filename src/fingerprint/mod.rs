@@ -12,6 +12,7 @@ use actix_web::{
     dev::RequestHead,
     http::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderName},
 };
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use self::multipart::Form;
@@ -23,7 +24,7 @@ const GZIP_TIME: Range<usize> = 4..8;
 const FORM_ROOM: u64 = 128 << 10;
 const PART_ROOM: u64 = 128;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
     /// The first half of a keyed SHA-256.
     pub(crate) digest: [u8; 16],
@@ -54,6 +55,7 @@ enum Rule {
     Urlencoded = b'U',
     Gzip = b'Z',
     Custom = b'C',
+    Webhook = b'W',
 }
 
 /// A request without its body.
@@ -107,6 +109,11 @@ impl<'a> Head<'a> {
     /// For a body that the app has reduced to `essence`.
     pub(crate) fn with_custom(&self, essence: &[u8]) -> Fingerprint {
         self.with(Rule::Custom, &[essence])
+    }
+
+    /// For a delivery whose body, and its type, do not count.
+    pub(crate) fn without_body(self) -> Fingerprint {
+        Self { media_type: Cow::default(), ..self }.with(Rule::Webhook, &[])
     }
 
     /// For a body that begins with `start`. The result is given all of it, `start` included.

@@ -48,7 +48,7 @@ pub struct Scoped(ScopeSource);
 /// Implemented by [`Scoped`], so that a missing scope gets a clear compiler message.
 #[diagnostic::on_unimplemented(
     message = "the idempotency middleware needs a scope, which says whose key a request carries",
-    label = "call `.scope(..)` or `.scope_from(..)` on this builder",
+    label = "call `.scope(..)`, `.scope_from(..)` or `.webhook(..)` on this builder",
     note = "for example: `.scope(|caller| caller.extensions().get::<User>().map(|user| user.id))`"
 )]
 pub trait HasScope: Clone + Into<Scoped> {}
@@ -89,6 +89,33 @@ impl<State> Builder<State> {
         scope: impl Fn(E) -> Option<T> + Send + Sync + 'static,
     ) -> Builder {
         self.with_scope(ScopeSource::extractor(move |value| Some(scope(value)?.to_string())))
+    }
+
+    /// Takes the place of [`scope`](Self::scope) on a route for a sender that delivers each event until
+    /// it gets a 2xx. `sender` is any fixed name for it, and the closure finds the event's id.
+    ///
+    /// Only a 2xx is recorded, and a later delivery gets its status without a body. Neither body nor
+    /// credentials are compared, so the handler may check the signature itself. The closure gets the
+    /// first 1 MiB of the body, and with `None` the delivery is not protected.
+    ///
+    /// ```
+    /// use actix_web::{HttpResponse, web};
+    /// use actix_web_idempotency::{Idempotency, Idempotent};
+    ///
+    /// let once_per_event = Idempotency::builder().webhook("github", |request, _body| {
+    ///     Some(request.headers().get("x-github-delivery")?.to_str().ok()?.to_owned())
+    /// });
+    /// web::resource("/events").app_data(Idempotent).wrap(once_per_event).post(HttpResponse::Ok);
+    /// ```
+    pub fn webhook<T: Into<String>>(
+        self,
+        sender: impl Into<String>,
+        event_id: impl Fn(&HttpRequest, &[u8]) -> Option<T> + Send + Sync + 'static,
+    ) -> Builder {
+        let sender = sender.into();
+        let mut builder = self.key_from(event_id).scope(move |_| Some(sender.clone()));
+        builder.options.reply.is_status_only = true;
+        builder
     }
 
     fn with_scope(self, scope: ScopeSource) -> Builder {
@@ -162,12 +189,12 @@ impl<State> Builder<State> {
 
     /// Reads the key from this header instead of `Idempotency-Key`.
     pub fn header(mut self, name: HeaderName) -> Self {
-        self.options.key = KeySource::header(name);
+        self.options.set_key(KeySource::header(name), false);
         self
     }
 
-    /// Takes the key from the request's head and body, such as a webhook's event id, instead of
-    /// the header. The usual key rules apply to the result, and `None` is a request without a key.
+    /// Takes the key from the request's head and body, instead of the header. For a webhook, see
+    /// [`webhook`](Self::webhook). The usual key rules apply to the result, and `None` is a request without a key.
     /// For one route, wrap that route in an `Idempotency` of its own.
     ///
     /// Of a body above 1 MiB the closure gets the first 1 MiB. Add [`RequireKey`](crate::RequireKey)
@@ -177,7 +204,7 @@ impl<State> Builder<State> {
         find: impl Fn(&HttpRequest, &[u8]) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
         let find = move |request: &_, body: &_| find(request, body).map(Into::into);
-        self.options.key = KeySource::Custom(Arc::new(find));
+        self.options.set_key(KeySource::Custom(Arc::new(find)), false);
         self
     }
 
@@ -211,7 +238,7 @@ impl<State> Builder<State> {
     /// Keeps these response headers out of the record, such as a request id or a fresh token. Only
     /// the first response has them.
     pub fn omit_headers(mut self, names: impl IntoIterator<Item = HeaderName>) -> Self {
-        self.options.omit_headers = names.into_iter().collect();
+        self.options.reply.omitted = names.into_iter().collect();
         self
     }
 

@@ -5,4 +5,6 @@ pub(crate) mod held;
 mod holders;
 pub(crate) mod limit;
 pub(crate) mod shutdown;
+pub(crate) mod step;
+pub(crate) mod step_log;
 pub(crate) mod timing;

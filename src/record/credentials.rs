@@ -24,6 +24,12 @@ pub(super) enum Tokens {
 impl Credentials {
     pub(crate) const VERIFIED: Self = Self { tokens: Tokens::Verified, cookies: None };
 
+    /// These, and whatever more a retry that repeats them has shown. It never gets shorter.
+    pub(crate) fn and(self, retry: Self) -> Self {
+        let tokens = if self.tokens == Tokens::Absent { retry.tokens } else { self.tokens };
+        Self { tokens, cookies: self.cookies.or(retry.cookies) }
+    }
+
     /// Whether `retry` repeats all that these had.
     pub(crate) fn are_repeated_by(&self, retry: &Self) -> bool {
         (self.tokens == Tokens::Absent || self.tokens == retry.tokens)

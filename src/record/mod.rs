@@ -5,6 +5,7 @@ mod credentials;
 mod plaintext;
 mod reply;
 mod seal;
+mod step_list;
 mod trace;
 
 pub use self::reply::{IDEMPOTENCY_REPLAYED, IDEMPOTENT_REPLAYED};
@@ -12,7 +13,8 @@ pub(crate) use self::{
     coding::make_acceptable,
     credentials::{CredentialHeaders, Credentials},
     plaintext::{Evidence, Record},
-    reply::Reply,
-    seal::Seal,
-    trace::Trace,
+    reply::{Reply, ReplyRules},
+    seal::{Seal, Unsealed},
+    step_list::{StepList, StoredStep},
+    trace::{EarlierAttempt, Trace},
 };

@@ -44,31 +44,38 @@ pub(crate) struct Kept<'a> {
     body: &'a [u8],
 }
 
-impl<'a> Reply<'a> {
-    pub(crate) fn kept(
+/// What of a response is stored.
+#[derive(Clone, Default)]
+pub(crate) struct ReplyRules {
+    pub(crate) omitted: Vec<HeaderName>,
+    /// For a webhook, whose later deliveries prove nothing.
+    pub(crate) is_status_only: bool,
+}
+
+impl ReplyRules {
+    fn keeps(&self, name: &HeaderName) -> bool {
+        !self.is_status_only && !self.omitted.contains(name)
+    }
+
+    pub(crate) fn kept<'a>(
+        &self,
         was_negotiated: bool,
         response: &'a ResponseHead,
         body: &'a [u8],
-        omitted: &[HeaderName],
-    ) -> Self {
+    ) -> Reply<'a> {
         let all = response.headers();
         let replayable =
-            all.iter().filter(|(name, _)| is_replayable(name, all) && !omitted.contains(name));
-        let headers = replayable.map(|(name, value)| (name.as_str(), value.as_bytes().into()));
-        Self::Kept(Kept {
-            status: response.status.as_u16(),
-            was_negotiated,
-            headers: headers.collect(),
-            body,
-        })
+            all.iter().filter(|(name, _)| is_replayable(name, all) && self.keeps(name));
+        let headers =
+            replayable.map(|(name, value)| (name.as_str(), value.as_bytes().into())).collect();
+        let body = if self.is_status_only { &[] } else { body };
+        Reply::Kept(Kept { status: response.status.as_u16(), was_negotiated, headers, body })
     }
 
-    pub(crate) fn not_kept(response: &'a ResponseHead, omitted: &[HeaderName]) -> Self {
-        let location = response
-            .headers()
-            .get(header::LOCATION)
-            .filter(|_| !omitted.contains(&header::LOCATION));
-        Self::NotKept {
+    pub(crate) fn not_kept<'a>(&self, response: &'a ResponseHead) -> Reply<'a> {
+        let location =
+            response.headers().get(header::LOCATION).filter(|_| self.keeps(&header::LOCATION));
+        Reply::NotKept {
             status: response.status.as_u16(),
             location: location.map(HeaderValue::as_bytes),
         }

@@ -12,7 +12,6 @@ use tokio::task::spawn_blocking;
 
 use crate::{
     digest,
-    key::Key,
     store::{Error, RecordId},
     version::Version,
 };
@@ -28,7 +27,7 @@ const LARGEST_ON_WORKER: usize = 1 << 20;
 pub(crate) struct Unsealed(postcard::Result<Vec<u8>>);
 
 impl Unsealed {
-    pub(super) fn of(value: &impl Serialize) -> Self {
+    pub(crate) fn of(value: &impl Serialize) -> Self {
         Self(postcard::serialize_with_flavor(value, Size::default()).and_then(|size| {
             let mut bytes = Vec::with_capacity(1 + NONCE + size + TAG);
             bytes.extend([Version::CURRENT as u8; 1 + NONCE]);
@@ -47,8 +46,8 @@ pub(crate) struct Seal {
 }
 
 impl Seal {
-    pub(crate) fn new(id: RecordId, scope: &str, key: &Key) -> Self {
-        let secret = digest::finish(digest::of_fields(b'S', &[scope.as_bytes(), key.as_bytes()]));
+    pub(crate) fn new(id: RecordId, scope: &str, key: &[u8]) -> Self {
+        let secret = digest::finish(digest::of_fields(b'S', &[scope.as_bytes(), key]));
         Self { id, secret }
     }
 

@@ -8,7 +8,8 @@
 //! # });
 //! ```
 //!
-//! Each case uses fresh ids, needs a Tokio runtime, and panics with the rule that was broken.
+//! Each case uses fresh ids, needs a Tokio runtime, and panics with the rule that was broken. A store
+//! may leave out `checkpoint` and `peek`: the suite then prints what it cannot be used for.
 
 use std::{
     sync::{
@@ -23,7 +24,8 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::{
-    contract::{Claim, Hold, Store},
+    contract::{Claim, Hold, Store, Stored},
+    error::Error,
     id::RecordId,
 };
 
@@ -42,6 +44,8 @@ pub async fn run(store: impl Store) {
     a_trace_lasts_until_a_record(s).await;
     a_dropped_hold_leaves_its_trace(s).await;
     remove_takes_one_id_only(s).await;
+    a_checkpoint_replaces_the_trace(s).await;
+    peek_tells_and_changes_nothing(s).await;
     let expiry = futures_util::future::join(records_expire(s), traces_expire(s));
     futures_util::future::join(expiry, a_live_claim_outlasts_its_ttl(s)).await;
     let handles = [Arc::clone(&store), store];
@@ -136,6 +140,58 @@ async fn remove_takes_one_id_only(store: &dyn Store) {
         expect_won(store, id, LONG).await.release().await.expect("release");
     }
     expect_record(store, kept, &same).await;
+}
+
+async fn a_checkpoint_replaces_the_trace(store: &dyn Store) {
+    let id = fresh_id();
+    let mut hold = expect_won(store, id, LONG).await;
+    for size in [30, 31, 5000, 200_000] {
+        let trace: Bytes = (0..size).map(|n| (n % 251) as u8).collect();
+        match hold.checkpoint(trace.clone()).await {
+            Err(error @ Error::Unsupported(_)) => {
+                return eprintln!("{error}, so `Steps` do not work on it");
+            }
+            result => result.expect("checkpoint"),
+        }
+        expect_busy(store, id).await;
+        if size == 31 {
+            drop(hold)
+        } else {
+            hold.abandon().await.expect("abandon")
+        }
+        // A recovery that is released must leave the checkpoint as it was.
+        let recover = async || match when_free(store, id).await {
+            Claim::Interrupted { hold, trace: found } if found == trace => hold,
+            other => panic!("after a checkpoint the id is {other:?}, or has another trace"),
+        };
+        recover().await.release().await.expect("release");
+        hold = recover().await;
+    }
+    hold.complete("done".into(), LONG).await.expect("complete");
+    expect_record(store, id, b"done").await;
+}
+
+async fn peek_tells_and_changes_nothing(store: &dyn Store) {
+    let (id, trace) = (fresh_id(), Bytes::from_static(b"first\0\xff"));
+    if let Err(error @ Error::Unsupported(_)) = store.peek(id).await {
+        return eprintln!("{error}, so `find` does not work on it");
+    }
+    let peek = async |id| store.peek(id).await.expect("peek");
+    assert_eq!(peek(id).await, None);
+    let mut hold = expect_won(store, id, LONG).await;
+    assert_eq!(peek(id).await, Some(Stored::Held(trace.clone())));
+    hold.abandon().await.expect("abandon");
+    assert_eq!(peek(id).await, Some(Stored::Interrupted(trace)));
+    expect_interrupted(store, id).await.release().await.expect("release");
+    for record in [10, 100_000].map(|size| Bytes::from(vec![7; size])) {
+        assert_eq!(
+            peek(recorded(store, record.clone(), LONG).await).await,
+            Some(Stored::Recorded(record))
+        );
+    }
+    let expired = recorded(store, "old".into(), Duration::from_millis(1)).await;
+    sleep(Duration::from_millis(20)).await;
+    assert_eq!(peek(expired).await, None);
 }
 
 async fn records_expire(store: &dyn Store) {

@@ -25,6 +25,13 @@ pub trait Store: Send + Sync + 'static {
     /// Deletes the id's record or trace, and says whether there was one. A held claim stays.
     fn remove(&self, id: RecordId) -> StoreFuture<'_, bool>;
 
+    /// Says what the id holds, and changes nothing. [`Idempotency::find`](crate::Idempotency::find)
+    /// needs it.
+    fn peek(&self, id: RecordId) -> StoreFuture<'_, Option<Stored>> {
+        let _ = id;
+        Box::pin(async { Err(Error::Unsupported("Store::peek")) })
+    }
+
     /// Names the store and its place for the start-up log, without passwords.
     fn describe(&self) -> String;
 
@@ -66,7 +73,7 @@ pub enum Claim {
     Interrupted {
         /// The new claim.
         hold: Box<dyn Hold>,
-        /// The trace that the first such holder left.
+        /// The trace that the first such holder left, or the last checkpoint.
         trace: Bytes,
     },
     /// A live holder has the id.
@@ -75,7 +82,28 @@ pub enum Claim {
     Recorded(Bytes),
 }
 
-/// A won claim. It lasts, however long, until one of its methods succeeds or it is dropped.
+/// What [`Store::peek`] finds under an id that has not expired.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Stored {
+    /// A live holder's trace.
+    Held(Bytes),
+    /// The trace of a holder that has gone.
+    Interrupted(Bytes),
+    /// A record.
+    Recorded(Bytes),
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Held(_) => "Held",
+            Self::Interrupted(_) => "Interrupted",
+            Self::Recorded(_) => "Recorded",
+        })
+    }
+}
+
+/// A won claim. It lasts, however long, until it is completed, released or abandoned, or it is dropped.
 ///
 /// Dropping it has the effect of [`abandon`](Hold::abandon), perhaps a little later.
 pub trait Hold: Any + Send {
@@ -87,6 +115,15 @@ pub trait Hold: Any + Send {
 
     /// Frees the id and leaves the trace, so that the next claim is [`Claim::Interrupted`].
     fn abandon(&mut self) -> StoreFuture<'_, ()>;
+
+    /// Replaces the claim's trace, and keeps the claim. [`Steps`](crate::Steps) need it.
+    ///
+    /// The new trace is as safe as the first before this returns. It fails with [`Error::ClaimLost`]
+    /// if the id has another holder. The hold is never released afterwards.
+    fn checkpoint(&mut self, trace: Bytes) -> StoreFuture<'_, ()> {
+        let _ = trace;
+        Box::pin(async { Err(Error::Unsupported("Hold::checkpoint")) })
+    }
 
     /// On a SQL store, for a record that lives for `ttl`.
     #[doc(hidden)]
@@ -141,6 +178,14 @@ macro_rules! forward_store {
         ) -> crate::store::contract::StoreFuture<'_, bool> {
             let $this = self;
             $inner.remove(id)
+        }
+
+        fn peek(
+            &self,
+            id: crate::store::id::RecordId,
+        ) -> crate::store::contract::StoreFuture<'_, Option<crate::store::contract::Stored>> {
+            let $this = self;
+            $inner.peek(id)
         }
 
         fn describe(&self) -> String {

@@ -23,6 +23,10 @@ pub enum Error {
     /// The claim's lease ended and another request took the id.
     #[error("the claim's lease ended and another request took the key")]
     ClaimLost,
+
+    /// The store does not implement this method, which has a default that only fails.
+    #[error("the store does not implement `{0}`")]
+    Unsupported(&'static str),
 }
 
 impl Error {

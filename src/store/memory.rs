@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    contract::{Claim, Hold, Store, StoreFuture},
+    contract::{Claim, Hold, Store, StoreFuture, Stored},
     error::Error,
     expiry::LONGEST_TTL,
     id::RecordId,
@@ -139,6 +139,16 @@ impl Store for MemoryStore {
         Box::pin(ready(Ok(removed)))
     }
 
+    fn peek(&self, id: RecordId) -> StoreFuture<'_, Option<Stored>> {
+        let shard = self.0.shard(id).lock();
+        let live = shard.entries.get(&id).filter(|entry| !entry.is_expired(Instant::now()));
+        Box::pin(ready(Ok(live.map(|Entry { state, bytes, .. }| match state {
+            State::Held => Stored::Held(bytes.clone()),
+            State::Abandoned => Stored::Interrupted(bytes.clone()),
+            State::Recorded => Stored::Recorded(bytes.clone()),
+        }))))
+    }
+
     fn describe(&self) -> String {
         match Arc::ptr_eq(&self.0, &Self::shared().0) {
             true => "the memory store of this process".to_owned(),
@@ -242,6 +252,17 @@ impl Hold for MemoryHold {
         let entry = Entry { state: State::Recorded, bytes: record, expires: after(ttl) };
         self.end(|_| Some(entry));
         Box::pin(async { Ok(()) })
+    }
+
+    fn checkpoint(&mut self, trace: Bytes) -> StoreFuture<'_, ()> {
+        let replaced = self.table.as_ref().and_then(|table| {
+            let mut shard = table.shard(self.id).lock();
+            let entry = shard.entries.get_mut(&self.id)?;
+            table
+                .replace(entry, Entry { state: State::Held, bytes: trace, expires: entry.expires });
+            Some(())
+        });
+        Box::pin(ready(replaced.ok_or(Error::ClaimLost)))
     }
 
     fn release(&mut self) -> StoreFuture<'_, ()> {

@@ -55,7 +55,7 @@ pub use self::sql::postgres::PostgresStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::sqlite::SqliteStore;
 pub use self::{
-    contract::{Claim, Hold, Store, StoreFuture},
+    contract::{Claim, Hold, Store, StoreFuture, Stored},
     error::Error,
     file::FileStore,
     id::{InvalidRecordId, RecordId},

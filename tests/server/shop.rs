@@ -8,6 +8,8 @@
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 #[path = "database.rs"]
 mod database;
+#[path = "steps.rs"]
+mod steps;
 
 use std::{
     collections::HashMap,
@@ -148,6 +150,7 @@ pub(crate) fn routes(spelling: Spelling, state: web::Data<State>) -> App<impl Fa
         for path in ["/orders", "/refunds", "/orders/{id}/pay", "/w/action"] {
             mark(web::resource(path).to(handle), Idempotent);
         }
+        mark(web::resource("/steps").to(steps::in_steps), Idempotent);
         mark(web::resource("/brief").to(handle), Idempotent.ttl(1));
         mark(web::resource("/strict").route(web::to(handle).wrap(RequireKey)), Idempotent);
         #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
@@ -156,6 +159,11 @@ pub(crate) fn routes(spelling: Spelling, state: web::Data<State>) -> App<impl Fa
         mark(web::resource("/tx").to(insert_order), Idempotent);
         #[cfg(feature = "postgres")]
         mark(web::resource("/tx/first").to(async |_: Tx, body: Bytes| body), Idempotent);
+        #[cfg(feature = "postgres")]
+        mark(
+            web::resource("/tx/steps").to(async |_: actix_web_idempotency::Steps, _: Tx| ""),
+            Idempotent,
+        );
         #[cfg(feature = "postgres")]
         mark(web::resource("/tx/last").to(async |body: Bytes, _: Tx| body), Idempotent);
     };

@@ -26,8 +26,9 @@ async fn passes(backend: Backend) {
 }
 
 #[actix_web::test]
-async fn the_memory_store_passes() {
+async fn the_memory_store_passes_and_so_does_one_without_the_newer_methods() {
     conformance::run(MemoryStore::isolated()).await;
+    conformance::run(crate::support::OldStore::default()).await;
 }
 
 #[actix_web::test]

@@ -20,6 +20,8 @@ mod large;
 #[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql"))]
 mod leases;
 mod logins;
+mod once;
+mod operators;
 mod placement;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -34,3 +36,5 @@ mod redis_fleets;
 mod replays;
 mod settings;
 mod shutdown;
+mod steps;
+mod webhooks;

@@ -23,12 +23,15 @@ async fn handlers_finish_whenever_their_clients_leave(backend: Backend) {
         http2.abort();
         pause(50).await;
 
+        let old = leaving.order("old").user(spelling).await.ran(201);
         leaving.signal(signal);
         until("new keys are refused", async || {
             leaving.order(&rand::random::<u64>().to_string()).await.status == 503
         })
         .await;
         leaving.order("new").user(spelling).await.refused(503, "store_unavailable");
+        // In front of a wrapped marker, the outer layer would have to claim.
+        assert_eq!(leaving.order("old").user(spelling).await.body == old.body, spelling == "DATA");
         reset(late);
         patient.await.unwrap().ran(201);
         assert!(leaving.exit().await.success());

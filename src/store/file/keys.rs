@@ -1,7 +1,8 @@
 //! A key's state is its lockfile's last line and its bucket. Both change only under its lock.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Read},
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::SystemTime,
@@ -15,9 +16,9 @@ use super::{
     due::{self, Calendar},
     layout,
     line::{Line, Value},
-    lockfile::Lockfile,
+    lockfile::{self, Lockfile},
 };
-use crate::store::{error::Error, id::RecordId};
+use crate::store::{contract::Stored, error::Error, id::RecordId};
 
 pub(super) struct Keys {
     pub(super) root: PathBuf,
@@ -107,6 +108,30 @@ impl Keys {
         Ok(())
     }
 
+    /// Changes nothing, and so works without the lock.
+    pub(super) fn peek(&self, id: RecordId) -> Result<Option<Stored>, Error> {
+        let bucket = Bucket::new(&self.root, id);
+        let (mut last, mut is_held) = (None, false);
+        // The lockfile first, since a record moves from there to the bucket.
+        if let Some(mut file) =
+            layout::unless_missing(fs::File::open(lockfile::path_of(&self.root, id)))?
+        {
+            let mut content = Vec::new();
+            file.read_to_end(&mut content)?;
+            last = Line::of_lockfile(&content)?.0;
+            is_held = last.is_some() && lockfile::is_locked(&self.root, id)?;
+        }
+        let live =
+            bucket.line()?.filter(Line::is_live).or(last.filter(|line| is_held || line.is_live()));
+        Ok(match live.map(|line| line.value) {
+            Some(Value::Trace(trace)) if is_held => Some(Stored::Held(trace)),
+            Some(Value::Trace(trace)) => Some(Stored::Interrupted(trace)),
+            Some(value) => Some(Stored::Recorded(bucket.load(&value)?)),
+            // Unless the whole store has gone.
+            None => fs::metadata(self.root.join(layout::MARK)).map(|_| None)?,
+        })
+    }
+
     /// Carries a change out. Only a trace that `goes_on` keeps its lock.
     pub(super) fn apply(
         &self,
@@ -129,7 +154,7 @@ impl Keys {
                 lockfile.write(
                     &self.root,
                     line(Value::Trace(change.bytes.clone())),
-                    false,
+                    goes_on,
                     sync,
                 )?;
                 if goes_on {

@@ -109,6 +109,22 @@ pub(super) fn path_of(root: &Path, id: RecordId) -> PathBuf {
     path
 }
 
+/// Whether someone holds the id's lock.
+pub(super) fn is_locked(root: &Path, id: RecordId) -> io::Result<bool> {
+    let path = path_of(root, id);
+    let Some(file) = layout::unless_missing(File::open(&path))? else {
+        return Ok(false);
+    };
+    match file.try_lock_shared() {
+        Err(fs::TryLockError::WouldBlock) => Ok(true),
+        // A holder that has just replaced the file has its lock on the new one.
+        result => result
+            .map_err(io::Error::from)
+            .and_then(|()| file.unlock())
+            .and_then(|()| Ok(!is_still_at(&file, &path)?)),
+    }
+}
+
 fn write_out(mut file: &File, bytes: &[u8], sync: bool) -> io::Result<()> {
     file.write_all(bytes)?;
     if sync { file.sync_data() } else { Ok(()) }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::store::{
     batch::{Batch, Batches},
-    contract::{Claim, Hold, Store, StoreFuture},
+    contract::{Claim, Hold, Store, StoreFuture, Stored},
     error::Error,
     id::RecordId,
     transfer::LARGE,
@@ -105,6 +105,12 @@ impl Store for FileStore {
         Box::pin(
             async move { self.dispatcher()?.on_pool(move |this| this.directory.remove(id)).await },
         )
+    }
+
+    fn peek(&self, id: RecordId) -> StoreFuture<'_, Option<Stored>> {
+        Box::pin(async move {
+            self.dispatcher()?.on_pool(move |this| this.directory.keys.peek(id)).await
+        })
     }
 
     fn describe(&self) -> String {
@@ -218,6 +224,21 @@ impl Hold for FileHold {
     fn complete(&mut self, record: Bytes, ttl: Duration) -> StoreFuture<'_, ()> {
         let is_large = record.len() > LARGE;
         self.end(self.ending(Kind::Record, record, expiry_after(ttl)), is_large)
+    }
+
+    fn checkpoint(&mut self, trace: Bytes) -> StoreFuture<'_, ()> {
+        Box::pin(async move {
+            let (lock, ttl) = self.lock.clone().zip(self.trace_ttl).ok_or(Error::ClaimLost)?;
+            self.trace = trace.clone();
+            let job = Job::Write {
+                lock,
+                kind: Kind::Trace,
+                bytes: trace,
+                expires: expiry_after(ttl),
+                goes_on: true,
+            };
+            self.dispatcher.run(job, self.trace.len() > LARGE).await.map(drop)
+        })
     }
 
     fn release(&mut self) -> StoreFuture<'_, ()> {

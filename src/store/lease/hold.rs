@@ -75,6 +75,16 @@ impl<S: LeaseServer> Hold for LeaseHold<S> {
         self.end(Farewell::Abandon)
     }
 
+    fn checkpoint(&mut self, trace: Bytes) -> StoreFuture<'_, ()> {
+        Box::pin(async move {
+            let server = &*self.kept.server;
+            twice(server, trace.len(), || server.checkpoint(&self.lease, &trace))
+                .await?
+                .then_some(())
+                .ok_or(Error::ClaimLost)
+        })
+    }
+
     fn receipt_writer(&self, ttl: Duration) -> Option<ReceiptWriter> {
         Some(self.kept.server.receipts()?.writer(self.lease, self.record_ttl(ttl)))
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::time::timeout;
 
 use crate::store::{
-    contract::{ReceiptWriter, StoreFuture},
+    contract::{ReceiptWriter, StoreFuture, Stored},
     error::Error,
     id::RecordId,
     transfer::time_for,
@@ -87,6 +87,24 @@ pub trait LeaseServer: Send + Sync + 'static {
     /// Names the store and its place for the start-up log, without passwords.
     fn describe(&self) -> String;
 
+    /// Replaces the claim's trace, for steps. Says whether the owner still has the claim.
+    ///
+    /// A trace only grows. Keep a stored one that is longer: this command has then arrived late.
+    fn checkpoint(
+        &self,
+        lease: &Lease,
+        trace: &Bytes,
+    ) -> impl Future<Output = Result<bool, Error>> + Send {
+        let _ = (lease, trace);
+        async { Err(Error::Unsupported("LeaseServer::checkpoint")) }
+    }
+
+    /// Says what the id holds, and changes nothing.
+    fn peek(&self, id: RecordId) -> impl Future<Output = Result<Option<Stored>, Error>> + Send {
+        let _ = id;
+        async { Err(Error::Unsupported("LeaseServer::peek")) }
+    }
+
     /// Reads a record that `claim` called [`Large`](LeaseStatus::Large), apart from other commands.
     /// `None` if it has gone since.
     fn fetch(
@@ -95,7 +113,7 @@ pub trait LeaseServer: Send + Sync + 'static {
         size: usize,
     ) -> impl Future<Output = Result<Option<Bytes>, Error>> + Send {
         let _ = (id, size);
-        async { Err(Error::unavailable("the store reported a large record, but has no `fetch`")) }
+        async { Err(Error::Unsupported("LeaseServer::fetch")) }
     }
 
     /// Deletes a batch of expired entries, and says whether more may be left. A server that expires

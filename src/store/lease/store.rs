@@ -15,7 +15,7 @@ use super::{
     server::{Lease, LeaseServer, LeaseStatus, twice},
 };
 use crate::store::{
-    contract::{Claim, Store, StoreFuture, Traits},
+    contract::{Claim, Store, StoreFuture, Stored, Traits},
     error::Error,
     expiry::in_whole_millis,
     id::RecordId,
@@ -114,6 +114,10 @@ impl<S: LeaseServer> Store for LeaseStore<S> {
 
     fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {
         Box::pin(twice(&*self.server, 0, move || self.server.remove(id)))
+    }
+
+    fn peek(&self, id: RecordId) -> StoreFuture<'_, Option<Stored>> {
+        Box::pin(twice(&*self.server, 0, move || self.server.peek(id)))
     }
 
     fn describe(&self) -> String {

@@ -112,7 +112,7 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
             act("take"),
             act("release"),
             Verb::Get,
-            Verb::Remove,
+            Verb::Ask("remove"),
             complete,
         ]
         .map(|verb| Command { key: key.clone(), verb })

@@ -23,6 +23,8 @@ if action == 'take' then
   if holder == owner then redis.call('PEXPIRE', key, string.format('%.0f', lease + ttl)) end
   if not is_claim or holder == owner or is_held() then return value end
   return write(owner, redis.call('PEXPIRETIME', key), value:sub(44), 'PX', lease + ttl)
+elseif action == 'peek' then
+  return value and (is_held() and 'H' .. value:sub(2) or value)
 elseif action == 'remove' then
   local ok, held = pcall(is_held)
   return ok and held and 0 or redis.call('DEL', key)
@@ -30,6 +32,8 @@ elseif holder ~= owner then
   return 0
 elseif action == 'renew' then
   redis.call('PEXPIRE', key, string.format('%.0f', lease + ttl))
+elseif action == 'checkpoint' then
+  if #ARGV[5] >= #value - 43 then redis.call('SET', key, value:sub(1, 43) .. ARGV[5], 'KEEPTTL') end
 elseif action == 'abandon' then
   write(nobody, 0, value:sub(44), 'PX', ttl)
 elseif tonumber(value:sub(31, 43)) > 0 then

@@ -48,7 +48,8 @@ pub(super) enum Verb {
     },
     /// An action of `claims.lua`.
     Act(&'static str, Lease, Bytes),
-    Remove,
+    /// One that needs no lease.
+    Ask(&'static str),
     Get,
     Set(Bytes, u64),
 }
@@ -96,8 +97,8 @@ impl Command {
                     millis(lease.ttl),
                     &trace[..],
                 )),
-            Verb::Remove => {
-                command.arg(script(CLAIMS, &CLAIMS_HASH, manner)).arg((1, &self.key, "remove"))
+            Verb::Ask(action) => {
+                command.arg(script(CLAIMS, &CLAIMS_HASH, manner)).arg((1, &self.key, action))
             }
             Verb::Get => command.arg(("GET", &self.key)),
             Verb::Set(value, ttl_ms) => command.arg(("SET", &self.key, &value[..], "PX", ttl_ms)),

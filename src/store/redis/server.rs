@@ -16,6 +16,7 @@ use super::{
     topology::Topology,
 };
 use crate::store::{
+    contract::Stored,
     error::Error,
     expiry::millis,
     id::RecordId,
@@ -126,6 +127,31 @@ impl LeaseServer for Redis {
         }
     }
 
+    async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
+        let verb = Verb::Act("checkpoint", *lease, trace.clone());
+        Ok(self.run_on(lease.id, None, verb, trace.len()).await? == Value::Int(1))
+    }
+
+    async fn peek(&self, id: RecordId) -> Result<Option<Stored>, Error> {
+        let Value::BulkString(value) = self.run(id, Verb::Ask("peek")).await? else {
+            return Ok(None);
+        };
+        let value = Bytes::from(value);
+        Ok(match &value[..] {
+            [b'R', ..] => Some(Stored::Recorded(value.slice(1..))),
+            [b'H', ..] if value.len() >= CLAIM_HEADER => {
+                Some(Stored::Held(value.slice(CLAIM_HEADER..)))
+            }
+            [b'C', ..] if value.len() >= CLAIM_HEADER => {
+                Some(Stored::Interrupted(value.slice(CLAIM_HEADER..)))
+            }
+            value => self
+                .fetch(id, read_large(value).ok_or(Error::Damaged)?.1)
+                .await?
+                .map(Stored::Recorded),
+        })
+    }
+
     async fn release(&self, lease: &Lease) -> Result<(), Error> {
         self.act("release", lease).await
     }
@@ -141,7 +167,7 @@ impl LeaseServer for Redis {
 
     async fn remove(&self, id: RecordId) -> Result<bool, Error> {
         let large_of = self.large_of(id).await.unwrap_or_default();
-        let removed = self.run(id, Verb::Remove).await? == Value::Int(1);
+        let removed = self.run(id, Verb::Ask("remove")).await? == Value::Int(1);
         if large_of.is_some() {
             self.run_on(id, large_of, Verb::Set(Bytes::new(), 1), 0).await?;
         }

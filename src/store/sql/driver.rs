@@ -52,7 +52,7 @@ pub(super) struct Row {
     owner: Option<Vec<u8>>,
     pub(super) state: RowState,
     follows_interruption: bool,
-    size: usize,
+    pub(super) size: usize,
     pub(super) data: Option<Bytes>,
 }
 
@@ -87,7 +87,7 @@ impl Row {
         })
     }
 
-    fn is_owned_by(&self, lease: &Lease) -> bool {
+    pub(super) fn is_owned_by(&self, lease: &Lease) -> bool {
         self.owner.as_deref() == Some(&lease.owner[..])
     }
 

@@ -23,7 +23,7 @@ use super::{
     statements::{SWEEP_BATCH, Statements},
 };
 use crate::store::{
-    contract::{ReceiptWriter, StoreFuture},
+    contract::{ReceiptWriter, StoreFuture, Stored},
     error::Error,
     id::RecordId,
     lease::server::{Lease, LeaseServer, LeaseStatus, Receipts},
@@ -162,6 +162,28 @@ impl LeaseServer for Sql {
             .await?
             .rows;
         Ok(rows.pop_if(|row| row.state == RowState::Recorded).and_then(|row| row.data))
+    }
+
+    async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
+        let row = self
+            .write(lease.id, trace, |sql| self.statements.checkpoint(lease, sql, trace.len()))
+            .await?;
+        Ok(row.is_some_and(|row| {
+            row.is_owned_by(lease) && matches!(row.state, RowState::Held | RowState::Lapsed)
+        }))
+    }
+
+    async fn peek(&self, id: RecordId) -> Result<Option<Stored>, Error> {
+        let Some(Row { state, size, data, .. }) = self.read(id, true).await? else {
+            return Ok(None);
+        };
+        Ok(match state {
+            RowState::Expired => None,
+            RowState::Held => data.map(Stored::Held),
+            RowState::Lapsed => data.map(Stored::Interrupted),
+            RowState::Recorded if data.is_some() => data.map(Stored::Recorded),
+            RowState::Recorded => self.fetch(id, size).await?.map(Stored::Recorded),
+        })
     }
 
     async fn release(&self, lease: &Lease) -> Result<(), Error> {

@@ -122,6 +122,15 @@ impl Statements {
         )
     }
 
+    /// `trace` is an SQL expression for this many bytes.
+    pub(super) fn checkpoint(&self, lease: &Lease, trace: &str, length: usize) -> String {
+        format!(
+            "UPDATE {} SET data = {trace} WHERE {} AND length(data) <= {length}",
+            self.table,
+            self.held_by(lease)
+        )
+    }
+
     pub(super) fn release(&self, lease: &Lease) -> String {
         let restore = self.let_go(lease, "earlier_expiry");
         format!(

@@ -34,8 +34,43 @@ impl Ledger {
     pub(super) fn started(&self) -> HashSet<String> {
         let text = fs::read_to_string(&self.0).unwrap();
         text.lines()
-            .filter_map(|line| Some(line.strip_prefix("start ")?.split(' ').next()?.to_owned()))
+            .filter_map(|line| {
+                Some(
+                    line.strip_prefix("start ")
+                        .or(line.strip_prefix("step "))?
+                        .split(' ')
+                        .next()?
+                        .to_owned(),
+                )
+            })
             .collect()
+    }
+
+    /// Returns how many steps ran again. A step's line ends in its name.
+    pub(super) fn check_steps(&self) -> usize {
+        let (text, mut finished, mut repeats) =
+            (fs::read_to_string(&self.0).unwrap(), HashMap::new(), 0);
+        for line in text.lines().map(|line| Vec::from_iter(line.split(' '))) {
+            match line[..] {
+                ["finished", key, _, _, name] => drop(finished.insert((key, name), true)),
+                ["step", key, _, is_told, name] => {
+                    let earlier = finished.insert((key, name), false);
+                    assert_ne!(earlier, Some(true), "{key}: the finished step {name} ran again");
+                    assert!(
+                        earlier.is_none() || is_told == "true",
+                        "{key}: {name} ran again, and was not told"
+                    );
+                    repeats += usize::from(earlier.is_some());
+                }
+                _ => {}
+            }
+        }
+        println!(
+            "{} kills, {} steps, {repeats} repeats, all told",
+            text.matches("kill - ").count(),
+            finished.len()
+        );
+        repeats
     }
 
     /// Returns how many runs were cut short.

@@ -71,6 +71,21 @@ mod with_a_receipt {
     }
 }
 
+mod in_steps {
+    use super::{Backend, Storm};
+
+    on_stores!([file, memory, redis, postgres, sqlite, mariadb][no_finished_step_runs_again]);
+
+    async fn no_finished_step_runs_again(backend: Backend) {
+        for (key, reply) in Storm::run(&backend, "/steps", &[]).await {
+            assert!(
+                reply.json().as_array().unwrap().iter().all(|value| value[0] == key),
+                "{key} saw another's value"
+            );
+        }
+    }
+}
+
 fn parameter(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
@@ -90,12 +105,15 @@ impl Storm<'_> {
         let random = RefCell::new(StdRng::seed_from_u64(parameter("CRASH_SEED", 1)));
         let (servers, answers) = Default::default();
         let storm = Storm { path, ledger: Ledger::new(), servers, random, answers };
+        // The memory store is one process's, and ends with it.
+        let is_alone = backend.place == "memory://";
         let start = async || {
             let mut command = test_server();
             command.env("STORE", &backend.place).envs(env.iter().copied());
             Process::start_with_ledger(&mut command, Some(storm.ledger.file())).await
         };
-        *storm.servers.borrow_mut() = join_all((0..3).map(|_| start())).await;
+        *storm.servers.borrow_mut() =
+            join_all((0..if is_alone { 1 } else { 3 }).map(|_| start())).await;
 
         let is_gentle = env.contains(&("DRAIN", "1"));
         let (started, is_over) = (Cell::new(0), Cell::new(false));
@@ -104,6 +122,9 @@ impl Storm<'_> {
                 // Kills are spread over the keys.
                 while started.get() < kill * keys / kills {
                     pause(1).await;
+                }
+                if is_alone {
+                    continue;
                 }
                 let (fresh, victim) = (start().await, storm.below(3) as usize);
                 pause(storm.below(30)).await;
@@ -136,7 +157,9 @@ impl Storm<'_> {
 
         let all = (0..started.get()).map(|index| format!("key-{index}"));
         stream::iter(all).for_each_concurrent(16, async |key| storm.insist(&key, 0).await).await;
-        assert_eq!(storm.ledger.check() > 0, !is_gentle, "runs that were cut short");
+        let repeats =
+            if path == "/steps" { storm.ledger.check_steps() } else { storm.ledger.check() };
+        assert_eq!(repeats > 0, !is_gentle, "runs that were cut short");
         storm.answers.into_inner()
     }
 
@@ -150,9 +173,15 @@ impl Storm<'_> {
         let started = Instant::now();
         while started.elapsed().as_secs() < 120 {
             let (call, pid) = {
-                let server = &self.servers.borrow()[self.below(3) as usize];
+                let servers = self.servers.borrow();
+                let server = &servers[self.below(servers.len() as u64) as usize];
+                let mishaps = ["fail=a", "fail=b", "fail=c", "panic=a", "panic=b", "panic=c"];
+                let mishap = mishaps
+                    .get(self.below(20) as usize)
+                    .filter(|_| self.path == "/steps")
+                    .unwrap_or(&"");
                 let call = server.order(key).to(self.path).doing(&format!(
-                    "sleep={} then={}",
+                    "sleep={} then={} {mishap}",
                     self.below(20),
                     self.below(5)
                 ));
@@ -168,7 +197,7 @@ impl Storm<'_> {
             }
             match call.try_send().await {
                 Err(_) => self.ledger.note("lost", key, pid),
-                Ok(reply) if matches!(reply.status, 409 | 503) => {}
+                Ok(reply) if matches!(reply.status, 409 | 502 | 503) => {}
                 Ok(reply) => {
                     self.ledger.note("answer", key, pid);
                     let mut answers = self.answers.borrow_mut();

@@ -26,7 +26,7 @@ pub(crate) use self::{
     proxy::{Fault, Proxy},
     server::Server,
     shop::Spelling,
-    spy::Spy,
+    spy::{OldStore, Spy},
 };
 
 /// Makes each case a test for each store. A case takes a `Backend`.

@@ -25,6 +25,7 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
         ("sqlite", cfg!(feature = "sqlite")),
         ("mysql", cfg!(feature = "mysql")),
         ("sql-tls", cfg!(feature = "sql-tls")),
+        ("utoipa", cfg!(feature = "utoipa")),
         ("testing", cfg!(feature = "testing")),
     ];
     let mut build = Command::new(env!("CARGO"));
