@@ -13,10 +13,7 @@ use super::{
     settings::Fallback,
 };
 use crate::{
-    operation::{
-        claim::Claimant,
-        held::{Ending, Held},
-    },
+    operation::held::{Ending, Held},
     problem::Cause,
     record::{EarlierAttempt, StepList, Trace},
     store::{self, Claim, RecordId, Stored, transfer::CALL_LIMIT},
@@ -44,14 +41,7 @@ pub(super) async fn admit(
     let (settings, id) = (&*layer.settings, operation.seal.id);
     // Callers without a scope share their ids, and one must not get a 422 for another's body.
     let trace = Trace::new(operation.upload.fingerprint().filter(|_| operation.scope.is_known()));
-    let claimant = Claimant {
-        store: &*settings.store,
-        id,
-        trace: trace.as_bytes(),
-        ttl: layer.ttl(request.request()),
-        wait: settings.options.wait,
-        has_given_up: has_client_gone,
-    };
+    let claimant = settings.claimant(id, &trace, layer.ttl(request.request()), has_client_gone);
     let claim = match has_entered {
         true => claimant.claim(&mut outcome.timing).await,
         // During a shutdown only a replay is left.

@@ -106,6 +106,12 @@ impl RequestContext {
         request.extensions().get().or_else(|| request.app_data()).cloned()
     }
 
+    /// The same, unless it is the shared one.
+    #[inline]
+    pub(crate) fn own(request: &HttpRequest) -> Option<Rc<Self>> {
+        request.extensions().get::<Rc<Self>>().filter(|context| !context.is_shared).cloned()
+    }
+
     pub(super) fn watch_upload(&self, request: &mut ServiceRequest) {
         if !self.operation.as_ref().is_some_and(|operation| operation.upload.is_whole())
             && let payload = request.take_payload()

@@ -9,7 +9,7 @@ use super::settings::Settings;
 use crate::{
     key::{Key, Place, without_names},
     operation::limit::within_limit,
-    record::{EarlierAttempt, Record, Reply, Seal},
+    record::{EarlierAttempt, Record, Reply},
     store::{Error, RecordId, Stored, transfer::CALL_LIMIT},
     version::Version,
 };
@@ -116,7 +116,7 @@ pub(crate) async fn find(
         return Ok(None);
     };
 
-    let seal = Seal::new(id, scope, key.as_bytes());
+    let seal = settings.seal(id, scope, key.as_bytes());
     let (state, trace) = match stored {
         Stored::Held(trace) => (OperationState::Running, trace),
         Stored::Interrupted(trace) => (OperationState::Interrupted, trace),

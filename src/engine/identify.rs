@@ -13,12 +13,7 @@ use super::{
     scope::Scope,
     upload::{self, Upload},
 };
-use crate::{
-    key::Key,
-    problem::Cause,
-    record::{Credentials, Seal},
-    version::Version,
-};
+use crate::{key::Key, problem::Cause, record::Credentials, version::Version};
 
 /// `None` for a request without a key.
 pub(super) async fn identify(
@@ -42,7 +37,7 @@ pub(super) async fn identify(
     let route = outcome.route.map_or(request.path(), |route| &route.nameless);
     let id = key.record_id(layer.place(), &scope.name, request.method().as_str(), route);
     outcome.record_id = Some(id);
-    let seal = Seal::new(id, &scope.name, key.as_bytes());
+    let seal = settings.seal(id, &scope.name, key.as_bytes());
     let upload = Upload::read(request, options, &seal, Version::CURRENT).await?;
     let credentials = match scope.is_verified || options.is_webhook() {
         true => Credentials::VERIFIED,

@@ -6,12 +6,11 @@ use super::settings::{Fallback, Settings};
 use crate::{
     digest,
     operation::{
-        claim::Claimant,
         held::{Ending, Held},
         step::{Reason, Step, StepError, decode, encode},
         timing::Timing,
     },
-    record::{Seal, Trace, Unsealed},
+    record::{Trace, Unsealed},
     store::{Claim, Error, RecordId, transfer::WRITES},
 };
 
@@ -21,12 +20,12 @@ pub(crate) async fn once<T: Serialize + DeserializeOwned, E>(
     key: String,
     work: impl AsyncFnOnce(Step) -> Result<T, E>,
 ) -> Result<T, StepError<E>> {
-    let (options, store, mut timing) = (&settings.options, &*settings.store, Timing::default());
+    let (options, mut timing) = (&settings.options, Timing::default());
     let id = RecordId::from(digest::finish(digest::of_fields(
         b'O',
         &[scope.as_bytes(), key.as_bytes()],
     )));
-    let (seal, trace) = (Seal::new(id, &scope, key.as_bytes()), Trace::new(None));
+    let (seal, trace) = (settings.seal(id, &scope, key.as_bytes()), Trace::new(None));
     // The key is no name for a log.
     let fault = |reason: Reason| StepError::fault(&format!("record {id}"), reason);
     if scope.is_empty() || key.is_empty() {
@@ -34,14 +33,7 @@ pub(crate) async fn once<T: Serialize + DeserializeOwned, E>(
     }
     let _running = settings.gate.enter().ok_or_else(|| fault(Reason::ShuttingDown))?;
 
-    let claimant = Claimant {
-        store,
-        id,
-        trace: trace.as_bytes(),
-        ttl: options.ttl,
-        wait: options.wait,
-        has_given_up: || false,
-    };
+    let claimant = settings.claimant(id, &trace, options.ttl, || false);
     let (claim, is_recovery) = match claimant.claim(&mut timing).await {
         Ok(Claim::Won(hold)) => (Some(Held::new(id, hold)), false),
         Ok(Claim::Interrupted { hold, .. }) if options.when_interrupted == Fallback::Refuse => {

@@ -95,7 +95,7 @@ impl Outcome {
         self.timing.waiting
     }
 
-    /// The time spent in store calls.
+    /// The time spent in store calls. Unless the app has an observer, only calls that had to wait count.
     pub fn store_time(&self) -> Duration {
         self.timing.in_store
     }

@@ -32,6 +32,7 @@ where
     B: MessageBody + 'static,
 {
     let (settings, mut outcome) = (&*layer.settings, Outcome::new(request.method()));
+    outcome.timing.is_watched = settings.options.observe.is_some();
     if let Some(outer) = layer.outer.as_ref().and_then(|outer| outer.hand_over()) {
         Box::pin(outer.end(Ending::Release, &mut outcome.timing)).await;
     }
@@ -66,7 +67,7 @@ where
 
     let mut guard =
         ContextGuard::enter(&request, layer.context(operation, claim, steps, &outcome), outcome);
-    if settings.store.transactions().is_some() {
+    if settings.has_transactions {
         guard.context.watch_upload(&mut request);
     }
     let mut result = service.call(request).await.map(ServiceResponse::map_into_boxed_body);

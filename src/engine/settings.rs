@@ -15,10 +15,10 @@ use super::{
     scope::ScopeSource,
 };
 use crate::{
-    operation::shutdown::Gate,
+    operation::{claim::Claimant, shutdown::Gate},
     problem::Problem,
-    record::{CredentialHeaders, ReplyRules},
-    store::Store,
+    record::{CredentialHeaders, ReplyRules, Seal, Trace},
+    store::{RecordId, Store, contract::Traits, transfer::CALL_LIMIT},
 };
 
 /// What to do when a request cannot be given the full guarantee.
@@ -36,6 +36,8 @@ type Observer = Arc<dyn Fn(&Outcome) + Send + Sync>;
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) traits: Traits,
+    pub(crate) has_transactions: bool,
     pub(crate) scope: ScopeSource,
     pub(crate) options: Options,
     pub(crate) gate: Gate,
@@ -84,6 +86,34 @@ impl Default for Options {
 }
 
 impl Settings {
+    pub(crate) fn new(store: Arc<dyn Store>, scope: ScopeSource, options: Options) -> Self {
+        let (traits, has_transactions) = (store.traits(), store.transactions().is_some());
+        Self { store, traits, has_transactions, scope, options, gate: Gate::default() }
+    }
+
+    pub(super) fn seal(&self, id: RecordId, scope: &str, key: &[u8]) -> Seal {
+        if self.traits.is_in_process { Seal::none(id) } else { Seal::new(id, scope, key) }
+    }
+
+    pub(super) fn claimant<'a>(
+        &'a self,
+        id: RecordId,
+        trace: &'a Trace,
+        ttl: Duration,
+        has_given_up: fn() -> bool,
+    ) -> Claimant<'a> {
+        let limit = if self.traits.keeps_time { Duration::MAX } else { CALL_LIMIT };
+        Claimant {
+            store: &*self.store,
+            limit,
+            id,
+            trace: trace.as_bytes(),
+            ttl,
+            wait: self.options.wait,
+            has_given_up,
+        }
+    }
+
     pub(super) fn ttl(&self, marker: Option<Idempotent>) -> Duration {
         marker.and_then(|marker| marker.ttl).unwrap_or(self.options.ttl)
     }

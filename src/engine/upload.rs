@@ -207,7 +207,10 @@ fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadErro
         };
         let item = ready!(tee.body.poll_next_unpin(cx));
         match &item {
-            Some(Ok(chunk)) => hasher.update(chunk),
+            Some(Ok(chunk)) => {
+                hasher.update(chunk);
+                hasher.early().inspect(|early| _ = tee.fingerprint.set(*early));
+            }
             Some(Err(_)) => tee.hasher = None,
             None => {
                 if let Some(hasher) = tee.hasher.take() {

@@ -101,7 +101,7 @@ impl FromRequest for Receipt {
                 return Ok(Self(None));
             };
             let store = &context.settings.store;
-            if !store.traits().is_sql {
+            if !context.settings.traits.is_sql {
                 let cause =
                     "it needs a PostgresStore, SqliteStore or MySqlStore in the handler's database";
                 return Err(misuse("Receipt", format!("{cause}, not {}", store.describe())));

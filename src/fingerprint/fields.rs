@@ -1,49 +1,65 @@
 //! One spelling for a query or a urlencoded form, whatever its escapes and the order of its fields.
 
-use std::ops::Range;
+use super::order::{self, Member};
 
-use percent_encoding::percent_decode;
+/// The bytes that do not stand for themselves.
+const SPECIAL: [bool; 256] = {
+    let mut table = [false; 256];
+    (table[b'&' as usize], table[b'=' as usize], table[b'+' as usize], table[b'%' as usize]) =
+        (true, true, true, true);
+    table
+};
 
-/// Places in the output.
-struct Field {
-    name: Range<usize>,
-    end: usize,
-}
-
-pub(super) fn canonical(text: &[u8]) -> Vec<u8> {
+/// Each field is `name&` or `name=value&`, decoded. A decoded byte that would be a separator stays
+/// escaped. It works on bytes, so that two escapes that are not UTF-8 stay apart.
+pub(super) fn canonical(mut text: &[u8]) -> Vec<u8> {
     let (mut out, mut fields) = (Vec::with_capacity(text.len() + 1), Vec::new());
-    for field in text.split(|&byte| byte == b'&') {
-        let (start, mut sides) = (out.len(), field.splitn(2, |&byte| byte == b'='));
-        write_decoded(&mut out, sides.next().unwrap_or_default(), b"%&=");
-        let name = start..out.len();
-        if let Some(value) = sides.next() {
-            out.push(b'=');
-            write_decoded(&mut out, value, b"%&");
-        }
+    let (mut start, mut name_end) = (0, None);
+    let mut end_field = |out: &mut Vec<u8>, name_end: Option<u32>| {
+        let end = out.len() as u32 + 1;
+        fields.push(Member { start, name_end: name_end.unwrap_or(end - 1), end });
         out.push(b'&');
-        fields.push(Field { name, end: out.len() });
-    }
-
-    let name = |field: &Field| &out[field.name.clone()];
-    fields.sort_unstable_by_key(name);
-    // Where a name repeats, the order can say which values belong together.
-    if fields.windows(2).any(|pair| name(&pair[0]) == name(&pair[1])) {
-        return out;
-    }
-    let mut sorted = Vec::with_capacity(out.len());
-    fields.iter().for_each(|field| sorted.extend_from_slice(&out[field.name.start..field.end]));
-    sorted
-}
-
-/// Works on bytes, so that two escapes that are not UTF-8 stay apart.
-fn write_decoded(out: &mut Vec<u8>, text: &[u8], separators: &[u8]) {
-    for (index, word) in text.split(|&byte| byte == b'+').enumerate() {
-        out.extend((index > 0).then_some(b' '));
-        for byte in percent_decode(word) {
-            match separators.contains(&byte) {
-                true => out.extend([b'%', byte ^ 0x40]),
-                false => out.push(byte),
+        start = end;
+    };
+    while let [byte, rest @ ..] = text {
+        text = rest;
+        match *byte {
+            byte if !SPECIAL[usize::from(byte)] => out.push(byte),
+            b'&' => end_field(&mut out, name_end.take()),
+            b'+' => out.push(b' '),
+            b'=' => {
+                name_end.get_or_insert(out.len() as u32);
+                out.push(b'=');
+            }
+            _ => {
+                let mut decoded = [b'%'];
+                if let Some((digits, rest)) = text.split_first_chunk::<2>()
+                    && let mut byte = [0]
+                    && hex::decode_to_slice(digits, &mut byte).is_ok()
+                {
+                    (decoded, text) = (byte, rest);
+                }
+                match decoded[0] {
+                    b'=' if name_end.is_some() => out.push(b'='),
+                    byte @ (b'%' | b'&' | b'=') => out.extend([b'%', byte ^ 0x40]),
+                    byte => out.push(byte),
+                }
             }
         }
     }
+    end_field(&mut out, name_end);
+
+    // Where a name repeats, the order can say which values belong together. Few distinct names are this
+    // short, so a crowd of them needs no sort to tell.
+    if fields.iter().filter(|field| field.name_end - field.start <= 2).count() > 1 + 256 + 256 * 256
+    {
+        return out;
+    }
+    let sorted = order::sort(&out, &mut fields);
+    if sorted.has_repeat || !sorted.has_changed {
+        return out;
+    }
+    let mut in_order = Vec::with_capacity(out.len());
+    fields.iter().for_each(|field| in_order.extend_from_slice(&out[field.range()]));
+    in_order
 }

@@ -3,38 +3,51 @@
 use std::ops::Range;
 
 use jiter::{Jiter, Peek};
+use smallvec::SmallVec;
+
+use super::order::{self, Member};
 
 const MAX_DEPTH: usize = 128;
 /// Ends a string or a number. UTF-8 never contains it.
 const END: u8 = 0xFF;
+/// A smaller object is put in order at once. To do so for larger ones would copy a deeply nested value
+/// once for each level.
+const LARGE_OBJECT: usize = 512;
 
 /// `None` if the body is not JSON, or nests too deep.
 pub(super) fn canonical(body: &[u8]) -> Option<Vec<u8>> {
-    let mut writer = Writer {
-        parser: Jiter::new(body),
-        out: Vec::with_capacity(2 * body.len()),
-        members: Vec::with_capacity(8),
-    };
+    let out = Vec::with_capacity(2 * body.len() + 2);
+    let mut writer =
+        Writer { parser: Jiter::new(body), out, members: SmallVec::new(), postponed: Vec::new() };
     let first = writer.parser.peek().ok()?;
     writer.value(first, 0)?;
     writer.parser.finish().ok()?;
-    Some(writer.out)
+    if writer.postponed.is_empty() {
+        return Some(writer.out);
+    }
+    writer.postponed.sort_unstable_by_key(|object| object.range.start);
+    let mut in_order = Vec::with_capacity(writer.out.len());
+    writer.copy_in_order(0..writer.out.len(), &mut in_order);
+    Some(in_order)
 }
 
 struct Writer<'a> {
     parser: Jiter<'a>,
     out: Vec<u8>,
     /// The members of all open objects, innermost last.
-    members: Vec<Member>,
+    members: SmallVec<[Member; 16]>,
+    postponed: Vec<Postponed>,
 }
 
-/// Places in the output.
-struct Member {
-    name: Range<usize>,
-    end: usize,
+/// A large object whose members are still in the order in which they came.
+struct Postponed {
+    /// Between its braces.
+    range: Range<usize>,
+    sorted: Vec<Member>,
 }
 
 impl Writer<'_> {
+    #[inline(always)]
     fn value(&mut self, peek: Peek, depth: usize) -> Option<()> {
         match peek {
             Peek::Array | Peek::Object if depth == MAX_DEPTH => return None,
@@ -68,35 +81,54 @@ impl Writer<'_> {
         let (start, first_member) = (self.out.len(), self.members.len());
         let mut next = self.parser.known_object().ok()?;
         while let Some(name) = next {
-            let name_start = self.out.len();
+            let start = self.out.len() as u32;
             write_text(&mut self.out, b'"', name.as_bytes());
-            let name = name_start..self.out.len();
+            let name_end = self.out.len() as u32;
             let value = self.parser.peek().ok()?;
             self.value(value, depth + 1)?;
-            let end = self.out.len();
-            self.members.push(Member { name, end });
+            self.members.push(Member { start, name_end, end: self.out.len() as u32 });
             next = self.parser.next_key().ok()?;
         }
 
         let (out, members) = (&mut self.out, &mut self.members[first_member..]);
-        let name = |member: &Member| &out[member.name.clone()];
-        if !members.is_sorted_by_key(name) {
-            // Stable: the order of a repeated name decides which value the app reads.
-            members.sort_by_key(name);
-            let unsorted = start..out.len();
-            for member in members {
-                out.extend_from_within(member.name.start..member.end);
+        if order::sort(out, members).has_changed {
+            let range = start..out.len();
+            if range.len() >= LARGE_OBJECT {
+                self.postponed.push(Postponed { range, sorted: members.to_vec() });
+            } else {
+                members.iter().for_each(|member| out.extend_from_within(member.range()));
+                out.drain(range);
             }
-            out.drain(unsorted);
         }
         self.members.truncate(first_member);
         self.out.push(b'}');
         Some(())
     }
+
+    fn copy_in_order(&self, mut range: Range<usize>, target: &mut Vec<u8>) {
+        // An object inside this range starts after its first byte.
+        while range.len() > LARGE_OBJECT
+            && let next = self.postponed.partition_point(|object| object.range.start <= range.start)
+            && let Some(object) =
+                self.postponed.get(next).filter(|object| object.range.start < range.end)
+        {
+            target.extend_from_slice(&self.out[range.start..object.range.start]);
+            object.sorted.iter().for_each(|member| self.copy_in_order(member.range(), target));
+            range.start = object.range.end;
+        }
+        target.extend_from_slice(&self.out[range]);
+    }
 }
 
+#[inline(always)]
 fn write_text(out: &mut Vec<u8>, kind: u8, text: &[u8]) {
-    out.push(kind);
-    out.extend_from_slice(text);
-    out.push(END);
+    match text {
+        // Spares the call that a copy is.
+        [only] => out.extend([kind, *only, END]),
+        _ => {
+            out.push(kind);
+            out.extend_from_slice(text);
+            out.push(END);
+        }
+    }
 }

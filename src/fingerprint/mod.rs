@@ -5,12 +5,17 @@
 mod fields;
 mod json;
 mod multipart;
+mod order;
+mod part_headers;
+#[cfg(test)]
+mod tests;
 
 use std::{borrow::Cow, ops::Range};
 
 use actix_web::{
     dev::RequestHead,
     http::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderName},
+    mime::{BOUNDARY, Mime},
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -39,8 +44,8 @@ impl Fingerprint {
         Self { digest: std::array::from_fn(|index| digest[index]), longest_match }
     }
 
-    fn of_form(form: Form, size: u64) -> Option<Self> {
-        let (hasher, parts) = form.finish()?;
+    fn of_form(form: Option<(Sha256, u64)>, size: u64) -> Option<Self> {
+        let (hasher, parts) = form?;
         Some(Self::new(hasher, size + FORM_ROOM + parts * PART_ROOM))
     }
 }
@@ -99,7 +104,7 @@ impl<'a> Head<'a> {
             return self.with(Rule::Urlencoded, &[&fields::canonical(body)]);
         } else if let Some(mut form) = self.form() {
             form.update(body);
-            if let Some(fingerprint) = Fingerprint::of_form(form, body.len() as u64) {
+            if let Some(fingerprint) = Fingerprint::of_form(form.finish(), body.len() as u64) {
                 return fingerprint;
             }
         }
@@ -169,8 +174,8 @@ impl<'a> Head<'a> {
         if *self.media_type != *b"multipart/form-data" {
             return None;
         }
-        let boundary = multer::parse_boundary(str::from_utf8(self.content_type).ok()?).ok()?;
-        Some(Form::new(boundary, self.start(Rule::Form)))
+        let media_type: Mime = str::from_utf8(self.content_type).ok()?.parse().ok()?;
+        Some(Form::new(media_type.get_param(BOUNDARY)?.as_str(), self.start(Rule::Form)))
     }
 }
 
@@ -195,8 +200,13 @@ impl Streaming {
         }
     }
 
+    /// Known before the body's end once a form is closed, since its epilogue does not count.
+    pub(crate) fn early(&self) -> Option<Fingerprint> {
+        Fingerprint::of_form(self.form.as_ref()?.closed(), self.size)
+    }
+
     pub(crate) fn finish(self) -> Fingerprint {
-        let form = self.form.and_then(|form| Fingerprint::of_form(form, self.size));
+        let form = Fingerprint::of_form(self.form.and_then(Form::finish), self.size);
         form.unwrap_or_else(|| Fingerprint::new(self.bytes, self.size))
     }
 }

@@ -1,135 +1,142 @@
-//! A form's parts, without their boundary.
+//! A form's parts, without their boundary: the digest of each part's headers and bytes, in order.
 
-use std::{
-    cell::Cell,
-    convert::Infallible,
-    rc::Rc,
-    sync::mpsc::{self, TryRecvError},
-    task::Poll,
-};
-
-use actix_web::{
-    http::header::{ContentDisposition, DispositionParam, HeaderValue},
-    web::{Bytes, BytesMut},
-};
-use futures_util::{
-    FutureExt,
-    future::{LocalBoxFuture, MaybeDone, maybe_done},
-    stream,
-};
-use multer::{Field, Multipart};
+use memchr::memmem::{self, Finder};
 use sha2::{Digest, Sha256};
 
-use crate::digest;
+use super::part_headers::PartHeaders;
 
-/// The parser gets the body in windows of this size, whatever the chunking. It rescans and buffers
-/// a preamble or a part's headers without limit, so it must make progress in each.
+/// The body is read in windows of this size, whatever its chunks. One that holds nothing but preamble or
+/// headers ends the form, which bounds the buffer.
 const WINDOW: usize = 64 << 10;
 
-/// Drives multer, which pulls, with chunks that are pushed.
 pub(super) struct Form {
-    parser: MaybeDone<LocalBoxFuture<'static, Option<Sha256>>>,
-    input: mpsc::Sender<Bytes>,
-    window: BytesMut,
-    /// The parts and chunks that the parser has read.
-    progress: Rc<Cell<u64>>,
-    /// How much more a body may have and still be just the closing boundary.
-    room_if_empty: Option<usize>,
+    /// A line break, two dashes and the boundary.
+    delimiter: Finder<'static>,
+    stage: Stage,
+    /// What has not been parsed yet.
+    buffer: Vec<u8>,
+    size: usize,
+    has_advanced: bool,
+    parts: u64,
+    headers: PartHeaders,
+    /// Of the part that is being read.
+    part: Sha256,
+    whole: Sha256,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Preamble,
+    AfterBoundary,
+    Headers,
+    Data,
+    Closed,
+    Malformed,
 }
 
 impl Form {
-    pub(super) fn new(boundary: String, hasher: Sha256) -> Self {
-        let (input, windows) = mpsc::channel();
-        let windows = stream::poll_fn(move |_| match windows.try_recv() {
-            Ok(window) => Poll::Ready(Some(Ok::<Bytes, Infallible>(window))),
-            Err(TryRecvError::Empty) => Poll::Pending,
-            Err(TryRecvError::Disconnected) => Poll::Ready(None),
-        });
-        let (progress, room_if_empty) =
-            (Rc::default(), Some("\r\n----\r\n".len() + boundary.len()));
-        let parser = parse(Multipart::new(windows, boundary), hasher, Rc::clone(&progress));
-        let (parser, window) = (maybe_done(parser.boxed_local()), BytesMut::new());
-        Self { parser, input, window, progress, room_if_empty }
+    pub(super) fn new(boundary: &str, whole: Sha256) -> Self {
+        Self {
+            delimiter: Finder::new(&format!("\r\n--{boundary}")).into_owned(),
+            stage: Stage::Preamble,
+            buffer: Vec::new(),
+            size: 0,
+            has_advanced: false,
+            parts: 0,
+            headers: PartHeaders::default(),
+            part: Sha256::new(),
+            whole,
+        }
     }
 
     pub(super) fn update(&mut self, mut chunk: &[u8]) {
-        self.room_if_empty = self.room_if_empty.and_then(|room| room.checked_sub(chunk.len()));
-        while !chunk.is_empty() && matches!(self.parser, MaybeDone::Future(_)) {
+        let may_be_last = chunk.trim_ascii_end().ends_with(b"--");
+        while !chunk.is_empty() && !matches!(self.stage, Stage::Closed | Stage::Malformed) {
             let piece;
-            (piece, chunk) = chunk.split_at(chunk.len().min(WINDOW - self.window.len()));
-            self.window.extend_from_slice(piece);
-            if self.window.len() == WINDOW {
-                let before = self.progress.get();
-                let _ = self.input.send(self.window.split().freeze());
-                if (&mut self.parser).now_or_never().is_none() && self.progress.get() == before {
-                    self.parser = MaybeDone::Done(None);
+            (piece, chunk) = chunk.split_at(chunk.len().min(WINDOW - self.size % WINDOW));
+            self.buffer.extend_from_slice(piece);
+            self.size += piece.len();
+            if self.size.is_multiple_of(WINDOW) {
+                self.parse();
+                if !std::mem::take(&mut self.has_advanced) && self.stage != Stage::Closed {
+                    self.stage = Stage::Malformed;
                 }
             }
         }
-    }
-
-    /// With a bound on the number of parts. `None` if the body is not a well-formed form.
-    pub(super) fn finish(self) -> Option<(Sha256, u64)> {
-        let _ = self.input.send(self.window.freeze());
-        drop(self.input);
-        let hasher = match self.parser {
-            MaybeDone::Future(parser) => parser.now_or_never()?,
-            MaybeDone::Done(hasher) => hasher,
-            MaybeDone::Gone => None,
-        };
-        // multer can see a closing boundary in a preamble, where the app's parser reads on.
-        hasher
-            .zip(Some(self.progress.get()))
-            .filter(|(_, read)| *read > 0 || self.room_if_empty.is_some())
-    }
-}
-
-async fn parse(
-    mut form: Multipart<'static>,
-    mut hasher: Sha256,
-    progress: Rc<Cell<u64>>,
-) -> Option<Sha256> {
-    while let Some(mut part) = form.next_field().await.ok()? {
-        let mut part_hasher = hash_headers(&part)?;
-        progress.update(|count| count + 1);
-        while let Some(chunk) = part.chunk().await.ok()? {
-            part_hasher.update(chunk);
-            progress.update(|count| count + 1);
+        self.size += chunk.len();
+        // The app's parser stops at the closing boundary, so that must be noticed at once.
+        if may_be_last && self.stage == Stage::Data {
+            self.parse();
         }
-        hasher.update(digest::finish(part_hasher));
     }
-    Some(hasher)
-}
 
-/// `None` for a part without a disposition: multer drops the first lines of one without headers.
-fn hash_headers(part: &Field<'_>) -> Option<Sha256> {
-    part.headers().get("content-disposition")?;
-    let mut fields = Vec::new();
-    for (name, value) in part.headers() {
-        if name != "content-disposition" {
-            fields.push((name.as_str(), value.as_bytes().to_vec()));
-            continue;
+    /// With the number of parts. `None` unless a well-formed form has been closed.
+    pub(super) fn closed(&self) -> Option<(Sha256, u64)> {
+        (self.stage == Stage::Closed && self.parts > 0).then(|| (self.whole.clone(), self.parts))
+    }
+
+    pub(super) fn finish(mut self) -> Option<(Sha256, u64)> {
+        self.parse();
+        // A closing boundary may lie in a preamble, where the app's parser reads on.
+        let is_empty = self.stage == Stage::Closed
+            && self.size <= self.delimiter.needle().len() + "--\r\n".len();
+        self.closed().or_else(|| is_empty.then_some((self.whole, 0)))
+    }
+
+    fn parse(&mut self) {
+        let (mut buffer, mut start) = (std::mem::take(&mut self.buffer), 0);
+        while let Some(length) = self.step(&buffer[start..]) {
+            start += length;
         }
-        // multer's own reading leaves out `filename*`.
-        let value = HeaderValue::from_bytes(value.as_bytes()).ok()?;
-        for parameter in ContentDisposition::from_raw(&value).ok()?.parameters {
-            fields.push(match parameter {
-                DispositionParam::Name(text) => (";name", text.into_bytes()),
-                DispositionParam::Filename(text) => (";filename", text.into_bytes()),
-                DispositionParam::FilenameExt(text) => (";filename*", text.value),
-                DispositionParam::Unknown(name, text) => (";", format!("{name}={text}").into()),
-                DispositionParam::UnknownExt(name, text) => {
-                    (";*", [name.as_bytes(), b"=", &text.value].concat())
+        buffer.drain(..start);
+        self.buffer = buffer;
+    }
+
+    /// Returns how many bytes it has used, or `None` if it needs more.
+    fn step(&mut self, text: &[u8]) -> Option<usize> {
+        let delimiter = self.delimiter.needle();
+        let (stage, length) = match self.stage {
+            Stage::Closed | Stage::Malformed => return None,
+            Stage::Preamble => {
+                (Stage::AfterBoundary, memmem::find(text, &delimiter[2..])? + delimiter.len() - 2)
+            }
+            Stage::AfterBoundary if text.first_chunk()? == b"--" => (Stage::Closed, 2),
+            Stage::AfterBoundary => {
+                let padding = text.iter().position(|byte| !matches!(byte, b' ' | b'\t'))?;
+                (
+                    if text[padding..].first_chunk()? == b"\r\n" {
+                        Stage::Headers
+                    } else {
+                        Stage::Malformed
+                    },
+                    padding + 2,
+                )
+            }
+            Stage::Headers => {
+                let length = memchr::memchr_iter(b'\n', text)
+                    .find(|end| text[..=*end].ends_with(b"\r\n\r\n"))?
+                    + 1;
+                let hasher = self.headers.hash(&text[..length]);
+                let stage = if hasher.is_some() { Stage::Data } else { Stage::Malformed };
+                (self.part, self.parts, self.has_advanced) =
+                    (hasher.unwrap_or_default(), self.parts + 1, true);
+                (stage, length)
+            }
+            Stage::Data => {
+                let end = self.delimiter.find(text);
+                // The last bytes may be the start of a delimiter.
+                let length =
+                    end.or(text.len().checked_sub(delimiter.len()).filter(|length| *length > 0))?;
+                self.part.update(&text[..length]);
+                self.has_advanced = true;
+                if end.is_none() {
+                    return Some(length);
                 }
-            });
-        }
+                self.whole.update(self.part.finalize_reset());
+                (Stage::AfterBoundary, length + delimiter.len())
+            }
+        };
+        self.stage = stage;
+        Some(length)
     }
-    fields.sort_by_key(|(name, _)| *name);
-
-    let mut hasher = Sha256::new_with_prefix((fields.len() as u32).to_be_bytes());
-    for (name, value) in fields {
-        digest::add_field(&mut hasher, name.as_bytes());
-        digest::add_field(&mut hasher, &value);
-    }
-    Some(hasher)
 }

@@ -14,7 +14,6 @@ use crate::{
         scope::{Caller, ScopeSource},
         settings::{Fallback, Options, Settings},
     },
-    operation::shutdown::Gate,
     problem::Problem,
     record::CredentialHeaders,
     store::{FileStore, Store},
@@ -287,7 +286,7 @@ impl<State> Builder<State> {
         };
         store.open().map_err(|source| BuildError::Store { store: store.describe(), source })?;
         log::info!("idempotency records are kept in {}, for {:?}", store.describe(), options.ttl);
-        Ok(Idempotency(Settings { store, scope, options, gate: Gate::default() }))
+        Ok(Idempotency(Settings::new(store, scope, options)))
     }
 }
 

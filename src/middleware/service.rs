@@ -44,8 +44,6 @@ pub(super) struct Entrance {
     shared: Rc<RequestContext>,
     /// Holds `shared`.
     app_data: Rc<Extensions>,
-    /// Then any request may open one.
-    has_transactions: bool,
     /// Then it counts in the record ids of layers further in, even without a key.
     has_own_key_rules: bool,
 }
@@ -56,18 +54,21 @@ impl Entrance {
         let shared = Rc::new(RequestContext::shared(Rc::new(settings.clone())));
         app_data.insert(Rc::clone(&shared));
         Self {
-            has_transactions: settings.store.transactions().is_some(),
             has_own_key_rules: !options.key.is_standard() || options.error_handler.is_some(),
             shared,
             app_data: Rc::new(app_data),
         }
     }
 
+    #[inline]
     fn needs_own_context(&self, request: &ServiceRequest) -> bool {
-        self.has_transactions || (self.has_own_key_rules && takes_part(request.method()))
+        // Any request may open a transaction.
+        self.shared.settings.has_transactions
+            || (self.has_own_key_rules && takes_part(request.method()))
     }
 
     /// Leaves the settings in a request without a key. Middleware further in may add one.
+    #[inline]
     fn leave_settings(&self, request: &mut ServiceRequest) {
         // actix panics on new app data while the request has a clone. Only after routing can it.
         if request.match_info().unprocessed().is_empty() {
@@ -132,38 +133,24 @@ where
 
     forward_ready!(service);
 
+    #[inline]
     fn call(&self, mut request: ServiceRequest) -> Self::Future {
-        let mut outer = RequestContext::of(request.request());
-        let (settings, marker) = match (&self.kind, &outer) {
-            (Kind::Idempotency(entrance), _) => {
-                outer.take_if(|outer| outer.is_shared);
-                (&entrance.shared.settings, None)
-            }
-            (Kind::Marker(marker), Some(outer)) => (&outer.settings, Some(*marker)),
-            (Kind::Marker(_), None) => {
-                self.tell_of_missing_wrap(&request);
-                return self.pass(request);
-            }
-            (Kind::RequireKey, _) => return self.require_key(outer, request),
+        let Kind::Idempotency(entrance) = &self.kind else {
+            return self.call_inside(request);
         };
-        let mut lookup = settings.options.look_up_key(request.head());
-        if let Lookup::Absent = lookup {
-            match (&self.kind, &outer) {
-                (_, Some(outer)) if outer.is_shared => return self.pass(request),
-                (Kind::Idempotency(entrance), None) if !entrance.needs_own_context(&request) => {
-                    entrance.leave_settings(&mut request);
-                    return self.pass(request);
-                }
-                _ => {}
-            }
+        let lookup = entrance.shared.settings.options.look_up_key(request.head());
+        let outer = RequestContext::own(request.request());
+        if matches!((&lookup, &outer), (Lookup::Absent, None))
+            && !entrance.needs_own_context(&request)
+        {
+            entrance.leave_settings(&mut request);
+            return self.pass(request);
         }
-        if !settings.options.claims_at(marker) {
-            lookup = Lookup::Absent;
-        }
-        let outlives_client = !matches!(lookup, Lookup::Absent);
-        let layer = Layer { settings: Rc::clone(settings), marker, outer };
-        let future = Box::pin(serve(layer, lookup, request, Rc::clone(&self.service)));
-        MiddlewareFuture::Boxed { future: Detachable::new(future, outlives_client) }
+        self.serve(
+            Layer { settings: Rc::clone(&entrance.shared.settings), marker: None, outer },
+            lookup,
+            request,
+        )
     }
 }
 
@@ -172,6 +159,46 @@ where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
     B: MessageBody + 'static,
 {
+    /// For the marker and `RequireKey`, which get their settings from an `Idempotency` further out.
+    fn call_inside(&self, request: ServiceRequest) -> MiddlewareFuture<S::Future> {
+        let outer = RequestContext::of(request.request());
+        if outer.is_none() {
+            self.tell_of_missing_wrap(&request);
+        }
+        let Kind::Marker(marker) = self.kind else {
+            return self.require_key(outer, request);
+        };
+        let Some(outer) = outer else {
+            return self.pass(request);
+        };
+        match outer.settings.options.look_up_key(request.head()) {
+            Lookup::Absent if outer.is_shared => self.pass(request),
+            lookup => self.serve(
+                Layer {
+                    settings: Rc::clone(&outer.settings),
+                    marker: Some(marker),
+                    outer: Some(outer),
+                },
+                lookup,
+                request,
+            ),
+        }
+    }
+
+    fn serve(
+        &self,
+        layer: Layer,
+        lookup: Lookup,
+        request: ServiceRequest,
+    ) -> MiddlewareFuture<S::Future> {
+        let lookup =
+            if layer.settings.options.claims_at(layer.marker) { lookup } else { Lookup::Absent };
+        let outlives_client = !matches!(lookup, Lookup::Absent);
+        let future = Box::pin(serve(layer, lookup, request, Rc::clone(&self.service)));
+        MiddlewareFuture::Boxed { future: Detachable::new(future, outlives_client) }
+    }
+
+    #[inline]
     fn pass(&self, request: ServiceRequest) -> MiddlewareFuture<S::Future> {
         MiddlewareFuture::Straight { future: self.service.call(request) }
     }
@@ -181,9 +208,6 @@ where
         context: Option<Rc<RequestContext>>,
         request: ServiceRequest,
     ) -> MiddlewareFuture<S::Future> {
-        if context.is_none() {
-            self.tell_of_missing_wrap(&request);
-        }
         if required::is_met(context.as_deref(), &request) {
             return self.pass(request);
         }

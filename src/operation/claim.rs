@@ -9,7 +9,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::timeout;
 
 use super::{holders::Waiter, timing::Timing};
-use crate::store::{Claim, Error, RecordId, Store, transfer::CALL_LIMIT};
+use crate::store::{Claim, Error, RecordId, Store};
 
 /// For a holder in another process.
 const POLLS: ExponentialBuilder = ExponentialBuilder::new()
@@ -20,6 +20,8 @@ const POLLS: ExponentialBuilder = ExponentialBuilder::new()
 
 pub(crate) struct Claimant<'a> {
     pub(crate) store: &'a dyn Store,
+    /// For one call.
+    pub(crate) limit: Duration,
     pub(crate) id: RecordId,
     pub(crate) trace: &'a [u8],
     pub(crate) ttl: Duration,
@@ -38,9 +40,7 @@ impl Claimant<'_> {
     }
 
     fn ask(&self, timing: &mut Timing) -> impl Future<Output = Result<Claim, Error>> {
-        timing.call(if self.store.traits().keeps_time { Duration::MAX } else { CALL_LIMIT }, || {
-            self.store.claim(self.id, self.trace, self.ttl)
-        })
+        timing.call(self.limit, || self.store.claim(self.id, self.trace, self.ttl))
     }
 
     async fn wait_for_turn(&self, timing: &mut Timing) -> Result<Claim, Error> {

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -12,6 +13,8 @@ use crate::store::{Error, StoreFuture};
 pub(crate) struct Timing {
     pub(crate) waiting: Duration,
     pub(crate) in_store: Duration,
+    /// If not, a call that is ready at once counts as no time, and costs no look at the clock.
+    pub(crate) is_watched: bool,
 }
 
 impl Timing {
@@ -21,12 +24,14 @@ impl Timing {
         limit: Duration,
         call: impl FnOnce() -> StoreFuture<'a, T>,
     ) -> impl Future<Output = Result<T, Error>> {
-        let started = Instant::now();
+        let mut started = self.is_watched.then(Instant::now);
         let mut call = within_limit(limit, call());
         poll_fn(move |cx| {
             let poll = std::pin::Pin::new(&mut call).poll(cx);
-            if poll.is_ready() {
-                self.in_store += started.elapsed();
+            match (&poll, started) {
+                (Poll::Pending, None) => started = Some(Instant::now()),
+                (Poll::Ready(_), Some(started)) => self.in_store += started.elapsed(),
+                _ => {}
             }
             poll
         })

@@ -11,6 +11,7 @@ use actix_web::{
     web::Bytes,
 };
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::store::Error;
 
@@ -39,7 +40,7 @@ pub(crate) struct Kept<'a> {
     /// Whether the first request had an `Accept-Encoding`.
     pub(crate) was_negotiated: bool,
     #[serde(borrow)]
-    headers: Vec<(&'a str, &'a serde_bytes::Bytes)>,
+    headers: SmallVec<[(&'a str, &'a serde_bytes::Bytes); 4]>,
     #[serde(with = "serde_bytes")]
     body: &'a [u8],
 }

@@ -4,7 +4,7 @@
 //! and the record id as associated data.
 
 use aes_gcm::{AeadInOut, Aes128Gcm, KeyInit};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
 use postcard::ser_flavors::Size;
 use serde::Serialize;
@@ -41,27 +41,32 @@ impl Unsealed {
 #[derive(Clone)]
 pub(crate) struct Seal {
     pub(crate) id: RecordId,
-    /// The cipher's key, then the fingerprint's.
-    secret: [u8; 32],
+    /// The cipher's key, then the fingerprint's. `None` for bytes that never leave the process.
+    secret: Option<[u8; 32]>,
 }
 
 impl Seal {
     pub(crate) fn new(id: RecordId, scope: &str, key: &[u8]) -> Self {
         let secret = digest::finish(digest::of_fields(b'S', &[scope.as_bytes(), key]));
-        Self { id, secret }
+        Self { id, secret: Some(secret) }
+    }
+
+    /// Keeps the layout, and leaves the nonce and the tag empty.
+    pub(crate) fn none(id: RecordId) -> Self {
+        Self { id, secret: None }
     }
 
     pub(crate) async fn close_aside(&self, plain: Unsealed) -> Result<Bytes, Error> {
         match plain.0.as_ref().map_or(0, Vec::len) {
             ..=LARGEST_ON_WORKER => self.close(plain),
-            _ => self.on_another_thread(|seal| seal.close(plain)).await,
+            _ => Box::pin(self.on_another_thread(|seal| seal.close(plain))).await,
         }
     }
 
     pub(crate) async fn open_aside(&self, sealed: Bytes) -> Result<(Version, Bytes), Error> {
         match sealed.len() {
             ..=LARGEST_ON_WORKER => self.open(sealed),
-            _ => self.on_another_thread(|seal| seal.open(sealed)).await,
+            _ => Box::pin(self.on_another_thread(|seal| seal.open(sealed))).await,
         }
     }
 
@@ -75,9 +80,12 @@ impl Seal {
 
     pub(crate) fn close(&self, plain: Unsealed) -> Result<Bytes, Error> {
         let mut sealed = plain.0.map_err(Error::unavailable)?;
+        let Some(cipher) = self.cipher() else {
+            return Ok(sealed.into());
+        };
         let (nonce, text, tag) = split(&mut sealed)?;
         *nonce = rand::random();
-        let made = (self.cipher())
+        let made = cipher
             .encrypt_inout_detached(
                 (&*nonce).into(),
                 &self.associated_data(Version::CURRENT),
@@ -89,22 +97,30 @@ impl Seal {
     }
 
     /// Returns the plaintext.
-    pub(crate) fn open(&self, sealed: Bytes) -> Result<(Version, Bytes), Error> {
-        let (version, mut sealed) = (Version::of(&sealed)?, Vec::from(sealed));
-        let (nonce, text, tag) = split(&mut sealed)?;
-        let (length, data) = (text.len(), self.associated_data(version));
-        (self.cipher())
-            .decrypt_inout_detached((&*nonce).into(), &data, text.into(), (&*tag).into())
-            .map_err(|_| Error::Damaged)?;
-        Ok((version, Bytes::from(sealed).slice(1 + NONCE..1 + NONCE + length)))
+    fn open(&self, mut sealed: Bytes) -> Result<(Version, Bytes), Error> {
+        let (version, length) = (
+            Version::of(&sealed)?,
+            sealed.len().checked_sub(1 + NONCE + TAG).ok_or(Error::Damaged)?,
+        );
+        if let Some(cipher) = self.cipher() {
+            let (mut bytes, data) = (Vec::from(sealed), self.associated_data(version));
+            let (nonce, text, tag) = split(&mut bytes)?;
+            cipher
+                .decrypt_inout_detached((&*nonce).into(), &data, text.into(), (&*tag).into())
+                .map_err(|_| Error::Damaged)?;
+            sealed = bytes.into();
+        }
+        sealed.advance(1 + NONCE);
+        sealed.truncate(length);
+        Ok((version, sealed))
     }
 
     pub(crate) fn fingerprint_key(&self) -> &[u8] {
-        &self.secret[KEY..]
+        self.secret.as_ref().map_or(&[], |secret| &secret[KEY..])
     }
 
-    fn cipher(&self) -> Aes128Gcm {
-        Aes128Gcm::new(&std::array::from_fn::<_, KEY, _>(|index| self.secret[index]).into())
+    fn cipher(&self) -> Option<Aes128Gcm> {
+        Some(Aes128Gcm::new(self.secret.as_ref()?.first_chunk::<KEY>()?.into()))
     }
 
     fn associated_data(&self, version: Version) -> [u8; 33] {

@@ -59,6 +59,8 @@ pub struct Traits {
     /// Then a claim needs no time limit from outside.
     pub(crate) keeps_time: bool,
     pub(crate) is_sql: bool,
+    /// Then its bytes never leave the process, and need no seal.
+    pub(crate) is_in_process: bool,
 }
 
 /// Makes the statement that ends one claim with a record.

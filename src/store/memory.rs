@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    contract::{Claim, Hold, Store, StoreFuture, Stored},
+    contract::{Claim, Hold, Store, StoreFuture, Stored, Traits},
     error::Error,
     expiry::LONGEST_TTL,
     id::RecordId,
@@ -147,6 +147,10 @@ impl Store for MemoryStore {
             State::Abandoned => Stored::Interrupted(bytes.clone()),
             State::Recorded => Stored::Recorded(bytes.clone()),
         }))))
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { is_in_process: true, ..Traits::default() }
     }
 
     fn describe(&self) -> String {

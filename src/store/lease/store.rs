@@ -131,7 +131,7 @@ impl<S: LeaseServer> Store for LeaseStore<S> {
 
     fn traits(&self) -> Traits {
         // Each command has its own limit, and a large record may wait for its turn.
-        Traits { keeps_time: true, is_sql: self.server.receipts().is_some() }
+        Traits { keeps_time: true, is_sql: self.server.receipts().is_some(), is_in_process: false }
     }
 
     fn transactions(&self) -> Option<&dyn Any> {
