@@ -104,7 +104,7 @@ impl fmt::Display for Problem {
             Cause::MissingKey => "This request needs an idempotency key.",
             Cause::NoScope => "The caller is not known, so this request cannot be protected against repeats.",
             Cause::CredentialsChanged => {
-                "The operation has already run, with other credentials. Only those get its response."
+                "The operation has already run or begun, with other credentials. Only those get its response."
             }
             Cause::InProgress => "A request with this key is still running. Retry with the same key.",
             Cause::NotKept { .. } => "The operation has already run, but its response was not kept.",

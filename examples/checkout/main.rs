@@ -46,8 +46,8 @@ enum ShopError {
 impl ResponseError for ShopError {}
 
 /// Lets `?` work on a step.
-impl From<StepError<ShopError>> for ShopError {
-    fn from(error: StepError<ShopError>) -> Self {
+impl From<StepError<sqlx::Error>> for ShopError {
+    fn from(error: StepError<sqlx::Error>) -> Self {
         error.flatten()
     }
 }

@@ -7,10 +7,12 @@ use super::{
     context::Keyed,
     detach::has_client_gone,
     layer::Layer,
+    marker::route,
     outcome::Outcome,
     refusal::Refusal,
     replay::replay,
     settings::Fallback,
+    upload::without_body,
 };
 use crate::{
     operation::held::{Ending, Held},
@@ -39,8 +41,14 @@ pub(super) async fn admit(
         return Admission::Unprotected;
     };
     let (settings, id) = (&*layer.settings, operation.seal.id);
-    // Callers without a scope share their ids, and one must not get a 422 for another's body.
-    let trace = Trace::new(operation.upload.fingerprint().filter(|_| operation.scope.is_known()));
+    let trace = match operation.upload.fingerprint() {
+        // Callers without a scope share their ids, and one must not get a 422 for another's request.
+        _ if !operation.scope.is_known() => Trace::BARE,
+        Some(fingerprint) if !settings.options.key.is_fixed_by_sender() => {
+            Trace::of_request(fingerprint)
+        }
+        _ => Trace::of_head(without_body(request, &settings.options, &operation.seal)),
+    };
     let claimant = settings.claimant(id, &trace, layer.ttl(request.request()), has_client_gone);
     let claim = match has_entered {
         true => claimant.claim(&mut outcome.timing).await,
@@ -103,12 +111,18 @@ async fn check_recovery(
         return Ok(None);
     }
     let (options, id) = (&layer.settings.options, operation.seal.id);
-    log::warn!("an earlier attempt at record {id} was interrupted; its outcome is unknown");
+    let route = route(request.request());
+    log::warn!(
+        "an earlier attempt at record {id} on {route:?} failed or was interrupted; its outcome is unknown"
+    );
     let (compared, steps) = match earlier {
-        EarlierAttempt::Plain(version, digest) => (
-            digest.filter(|_| !options.key.is_fixed_by_sender()).map(|digest| (version, digest)),
-            None,
-        ),
+        EarlierAttempt::Request(version, digest) => (Some((version, digest)), None),
+        EarlierAttempt::Head(digest)
+            if digest != without_body(request, options, &operation.seal).digest =>
+        {
+            return Err(Cause::KeyReused.into());
+        }
+        EarlierAttempt::Head(_) | EarlierAttempt::Bare => (None, None),
         EarlierAttempt::Steps(steps) => {
             check_credentials(layer, &steps.evidence(), operation, request)?;
             // An upload that may match, and that the handler has yet to read, waits for the first step.

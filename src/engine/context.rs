@@ -24,7 +24,7 @@ use super::{
     upload::{Upload, into_payload},
 };
 use crate::{
-    key::Key,
+    key::{Key, Place},
     operation::held::Held,
     record::{Credentials, Evidence, Seal, StepList},
     version::Version,
@@ -34,6 +34,7 @@ use crate::{
 pub(crate) struct Keyed {
     pub(crate) key: Key,
     pub(crate) scope: Scope,
+    pub(super) place: Place,
     pub(crate) seal: Seal,
     pub(super) upload: Upload,
     pub(super) credentials: Credentials,
@@ -112,8 +113,22 @@ impl RequestContext {
         request.extensions().get::<Rc<Self>>().filter(|context| !context.is_shared).cloned()
     }
 
+    /// Whether the stored steps, if any, are this request's. A large upload cannot be compared on the way in.
+    pub(super) async fn owns_steps(&self, operation: &Keyed) -> bool {
+        let digest = operation.upload.fingerprint().map(|fingerprint| fingerprint.digest);
+        operation.upload.is_whole()
+            || self
+                .steps
+                .lock()
+                .await
+                .as_ref()
+                .is_none_or(|list| Some(list.fingerprint.digest) == digest)
+    }
+
     pub(super) fn watch_upload(&self, request: &mut ServiceRequest) {
-        if !self.operation.as_ref().is_some_and(|operation| operation.upload.is_whole())
+        // A webhook's fingerprint does not wait for its body.
+        let is_whole = self.operation.as_ref().is_some_and(|operation| operation.upload.is_whole());
+        if (!is_whole || self.settings.options.is_webhook())
             && let payload = request.take_payload()
             && !matches!(payload, Payload::None)
         {

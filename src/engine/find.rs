@@ -96,6 +96,8 @@ pub(crate) async fn find(
     let Some(key) = Key::from_text(key).ok().filter(|_| !scope.is_empty()) else {
         return Ok(None);
     };
+    // As actix does with a pattern that is declared without it.
+    let route = &format!("/{}", route.strip_prefix('/').unwrap_or(route));
     let (route, is_standard_header) = (without_names(route), settings.options.key.is_standard());
     let places = (0..DEPTHS).flat_map(|depth| {
         [false, true].map(|is_marker| Place { depth, is_marker, is_standard_header })
@@ -131,8 +133,8 @@ pub(crate) async fn find(
         }
     };
     let steps = match EarlierAttempt::read(trace, &seal).await? {
-        EarlierAttempt::Plain(..) => Vec::new(),
         EarlierAttempt::Steps(steps) => steps.finished(),
+        _ => Vec::new(),
     };
     Ok(Some(FoundOperation { id, state, steps, record: None }))
 }

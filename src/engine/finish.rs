@@ -13,7 +13,7 @@ use actix_web::{
 use super::{
     capture::capture,
     context::{Keyed, RequestContext},
-    decide::{Facts, Source, decide, is_success},
+    decide::{Facts, Source, StepProgress, decide, is_success},
     marker::{Disposition, Idempotent, KeyRequired, route},
     outcome::{Outcome, OutcomeKind},
     scope::tell_of_late_scope,
@@ -124,6 +124,9 @@ async fn of_response(
             });
         }
         facts.has_upload_ended = operation.upload.finish().await;
+        if !context.owns_steps(operation).await {
+            facts.steps = StepProgress::Foreign;
+        }
     }
     let decision = decide(facts, options);
     if facts.source == Source::NoScope && is_success(facts.status) {

@@ -6,7 +6,7 @@ use super::{
     context::Keyed,
     key_source::Lookup,
     layer::Layer,
-    marker::{Idempotent, KeyRequired},
+    marker::{KeyRequired, route},
     outcome::Outcome,
     refusal::Refusal,
     route::Route,
@@ -26,7 +26,11 @@ pub(super) async fn identify(
     if !matches!(lookup, Lookup::Absent) {
         outcome.route = Route::of(request.request());
     }
+    let is_in_body = matches!(lookup, Lookup::InBody(_));
     let Some(key) = read_key(lookup, request).await? else {
+        if is_in_body && options.is_webhook() {
+            log::warn!("no event id was found in a delivery to {:?}", route(request.request()));
+        }
         return Ok(None);
     };
     let scope = settings.scope.find(request.request()).await?;
@@ -43,14 +47,12 @@ pub(super) async fn identify(
         true => Credentials::VERIFIED,
         false => options.credential_headers.read(request.headers()),
     };
-    Ok(Some(Keyed { key, scope, seal, upload, credentials }))
+    Ok(Some(Keyed { key, place: layer.place(), scope, seal, upload, credentials }))
 }
 
 /// A request without a scope goes on, unless its route is known to need one.
 fn check_guest(layer: &Layer, scope: &Scope, request: &ServiceRequest) -> Result<(), Refusal> {
-    let is_required = request.extensions().contains::<KeyRequired>()
-        && Idempotent::find(layer.marker, request.request()).is_some();
-    if is_required {
+    if request.extensions().contains::<KeyRequired>() {
         return Err(Refusal::for_want_of(scope, request.request()));
     }
     let refusal = layer.marker.and_then(|_| scope.refusal.take());

@@ -27,6 +27,9 @@ pub enum ReceiptError {
     /// The request's body has not been read to its end, so a retry could not be compared with it.
     #[error("a receipt cannot be issued before the upload has ended")]
     UploadUnfinished,
+    /// The upload differs from that of an earlier attempt, whose steps are stored under the key.
+    #[error("the key's steps belong to another request")]
+    OtherRequest,
 }
 
 impl ResponseError for ReceiptError {}
@@ -36,6 +39,8 @@ pub(crate) struct Issuer {
     seal: Seal,
     evidence: Evidence,
     fingerprint: Arc<OnceLock<Fingerprint>>,
+    /// That of the stored steps, if any.
+    expected_digest: Option<[u8; 16]>,
     max_size: usize,
     rules: ReplyRules,
     was_negotiated: bool,
@@ -55,11 +60,18 @@ impl Issuer {
         } else if !operation.scope.is_known() {
             return None;
         }
+        let write_statement = context.claim.lock().await.as_ref()?.hold.receipt_writer(ttl)?;
         Some(Self {
-            write_statement: context.claim.lock().await.as_ref()?.hold.receipt_writer(ttl)?,
+            write_statement,
             seal: operation.seal.clone(),
             evidence: operation.evidence(),
             fingerprint: operation.upload.shared_fingerprint(),
+            expected_digest: context
+                .steps
+                .lock()
+                .await
+                .as_ref()
+                .map(|list| list.fingerprint.digest),
             max_size: settings.options.max_response_size,
             rules: settings.options.reply.clone(),
             was_negotiated: request.headers().contains_key(ACCEPT_ENCODING),
@@ -77,6 +89,12 @@ impl Issuer {
             return Err(ReceiptError::TooLarge);
         }
         let fingerprint = Some(*self.fingerprint.get().ok_or(ReceiptError::UploadUnfinished)?);
+        if self
+            .expected_digest
+            .is_some_and(|digest| Some(digest) != fingerprint.map(|own| own.digest))
+        {
+            return Err(ReceiptError::OtherRequest);
+        }
         let reply = match self.scope_came_late {
             true => Reply::Done,
             false => self.rules.kept(self.was_negotiated, head, body),

@@ -25,7 +25,7 @@ pub(crate) async fn once<T: Serialize + DeserializeOwned, E>(
         b'O',
         &[scope.as_bytes(), key.as_bytes()],
     )));
-    let (seal, trace) = (settings.seal(id, &scope, key.as_bytes()), Trace::new(None));
+    let (seal, trace) = (settings.seal(id, &scope, key.as_bytes()), Trace::BARE);
     // The key is no name for a log.
     let fault = |reason: Reason| StepError::fault(&format!("record {id}"), reason);
     if scope.is_empty() || key.is_empty() {

@@ -9,7 +9,7 @@ use actix_web::{
 };
 
 use super::{
-    context::RequestContext,
+    context::{Keyed, RequestContext},
     identify::read_key,
     key_source::{KeySource, takes_part},
     marker::{Idempotent, KeyRequired},
@@ -17,7 +17,11 @@ use super::{
     refusal::{Refusal, refuse},
     route::Route,
 };
-use crate::problem::Cause;
+use crate::{
+    operation::limit::within_limit,
+    problem::Cause,
+    store::{self, transfer::CALL_LIMIT},
+};
 
 /// Whether the request may pass without a closer look.
 pub(crate) fn is_met(context: Option<&RequestContext>, request: &ServiceRequest) -> bool {
@@ -34,6 +38,8 @@ pub(crate) async fn check<B: MessageBody + 'static>(
     match look_closer(context.as_deref(), &mut request).await {
         Ok(()) => service.call(request).await.map(ServiceResponse::map_into_boxed_body),
         Err(refusal) => {
+            // This is the request's one outcome.
+            context.iter().for_each(|context| context.is_handed_over.set(true));
             let settings = context.as_ref().map(|context| &*context.settings);
             let outcome =
                 Outcome { route: Route::of(request.request()), ..Outcome::new(request.method()) };
@@ -54,13 +60,30 @@ async fn look_closer(
     else {
         return Ok(());
     };
-    // On a marked route no other claim follows, so a login that works at a second try is too late.
-    if let Some(operation) = &context.operation
-        && Idempotent::find(context.marker, request.request()).is_some()
-        && let Some(error) = operation.scope.refusal.take()
+    // A login that works at a second try is too late, unless a layer further in makes the claim.
+    let refused = context
+        .operation
+        .as_ref()
+        .and_then(|operation| Some((operation, operation.scope.refusal.take()?)));
+    let is_marked = Idempotent::find(context.marker, request.request()).is_some();
+    let scope = context.settings.scope.find(request.request()).await?;
+    if let Some((operation, error)) = refused
+        && (is_marked || may_have_run(context, operation, &scope.name, request).await)
     {
         return Err(error.into());
     }
-    let scope = context.settings.scope.find(request.request()).await?;
     if scope.is_known() { Ok(()) } else { Err(Refusal::for_want_of(&scope, request.request())) }
+}
+
+/// Whether this caller's key is known to the layer that took the request for a guest's.
+async fn may_have_run(
+    context: &RequestContext,
+    guest: &Keyed,
+    scope: &str,
+    request: &ServiceRequest,
+) -> bool {
+    let route = Route::of(request.request()).map_or(request.path(), |route| &route.nameless);
+    let id = guest.key.record_id(guest.place, scope, request.method().as_str(), route);
+    let stored = within_limit(CALL_LIMIT, context.settings.store.peek(id)).await;
+    !scope.is_empty() && !matches!(stored, Ok(None) | Err(store::Error::Unsupported(_)))
 }

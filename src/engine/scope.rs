@@ -132,6 +132,11 @@ impl ScopeSource {
         }
         // When in doubt the key counts as done.
         let after = self.find(request).await;
+        let after = after.inspect_err(|_| {
+            log::warn!(
+                "the `scope_from` extractor failed after the handler, so its scope counts as late"
+            )
+        });
         after.map_or(true, |after| after.is_known() && after.name != before.name)
     }
 }

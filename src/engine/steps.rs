@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use actix_web::{HttpRequest, web::Bytes};
+use tokio::task::spawn_local;
 
 use super::{
     context::{Keyed, RequestContext},
@@ -18,6 +19,7 @@ use crate::{
 };
 
 /// The steps of a request that holds its claim.
+#[derive(Clone)]
 pub(crate) struct StepStore(Rc<RequestContext>);
 
 impl StepStore {
@@ -32,7 +34,22 @@ impl StepStore {
         (!came_late).then(|| Self(Rc::clone(context)))
     }
 
+    // These two are tasks, since a step that the handler stops polling must not keep the claim.
     pub(crate) async fn begin(&self, name: &str) -> Result<Begun, Reason> {
+        let (this, name) = (self.clone(), name.to_owned());
+        spawn_local(async move { this.store_start(&name).await })
+            .await
+            .map_err(|_| Reason::Ended)?
+    }
+
+    pub(crate) async fn finish(&self, name: &str, value: Bytes) -> Result<(), Reason> {
+        let (this, name) = (self.clone(), name.to_owned());
+        spawn_local(async move { this.store_value(&name, value).await })
+            .await
+            .map_err(|_| Reason::Ended)?
+    }
+
+    async fn store_start(&self, name: &str) -> Result<Begun, Reason> {
         let (context, operation) = (&self.0, self.operation()?);
         let mut claim = context.claim.lock().await;
         let claim = claim.as_mut().ok_or(Reason::Ended)?;
@@ -59,7 +76,7 @@ impl StepStore {
         Ok(step_log::begin(list, name, &operation.seal, claim).await?)
     }
 
-    pub(crate) async fn finish(&self, name: &str, value: Bytes) -> Result<(), Reason> {
+    async fn store_value(&self, name: &str, value: Bytes) -> Result<(), Reason> {
         let (mut claim, mut list) = (self.0.claim.lock().await, self.0.steps.lock().await);
         let (claim, list) = claim.as_mut().zip(list.as_mut()).ok_or(Reason::Ended)?;
         Ok(step_log::finish(list, name, value, &self.operation()?.seal, claim).await?)

@@ -106,6 +106,15 @@ async fn skip(mut body: Payload, most_time: Duration, most_bytes: u64) {
     }
 }
 
+pub(super) fn without_body(
+    request: &ServiceRequest,
+    options: &Options,
+    seal: &Seal,
+) -> Fingerprint {
+    Head::new(Version::Two, seal.fingerprint_key(), request.head(), &options.fingerprint_headers)
+        .without_body()
+}
+
 pub(super) enum Upload {
     Whole(Fingerprint),
     Streaming(Rc<RefCell<Tee>>),
@@ -119,13 +128,7 @@ impl Upload {
         version: Version,
     ) -> Result<Self, Error> {
         if options.is_webhook() {
-            let head = Head::new(
-                version,
-                seal.fingerprint_key(),
-                request.head(),
-                &options.fingerprint_headers,
-            );
-            return Ok(Self::Whole(head.without_body()));
+            return Ok(Self::Whole(without_body(request, options, seal)));
         }
         let Start { bytes, is_whole } = peek(request).await?;
         let head = Head::new(

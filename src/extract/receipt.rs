@@ -9,7 +9,7 @@ use actix_web::{
 };
 use futures_util::future::LocalBoxFuture;
 
-use super::refuse::misuse;
+use super::refuse::{misuse, tell_if_unprotected};
 use crate::engine::{
     context::RequestContext,
     issuer::{Issuer, ReceiptError},
@@ -97,7 +97,9 @@ impl FromRequest for Receipt {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let request = request.clone();
         Box::pin(async move {
-            let Some(context) = RequestContext::of(&request) else {
+            let context = RequestContext::of(&request);
+            tell_if_unprotected("Receipt", context.as_deref(), &request);
+            let Some(context) = context else {
                 return Ok(Self(None));
             };
             let store = &context.settings.store;

@@ -5,7 +5,12 @@ use std::fmt::Display;
 use actix_web::{Error, HttpRequest, HttpResponse, error::InternalError};
 
 use crate::{
-    engine::{context::RequestContext, marker::Disposition, refusal::Refusal},
+    engine::{
+        context::RequestContext,
+        key_source::{KeySource, Lookup, takes_part},
+        marker::{Disposition, Idempotent, route},
+        refusal::Refusal,
+    },
     problem::{Cause, Problem},
 };
 
@@ -42,4 +47,33 @@ pub(super) fn keep_steps_and_tx_apart(
         extractor,
         "a handler cannot take both `Steps` and `Tx`. Run the steps first, then use a `Receipt`",
     ))
+}
+
+/// Such an extractor shows that the route was meant to be protected.
+pub(super) fn tell_if_unprotected(
+    extractor: &str,
+    context: Option<&RequestContext>,
+    request: &HttpRequest,
+) {
+    let options = context.map(|context| &context.settings.options);
+    let has_key = matches!(
+        options.map_or(&KeySource::Standard, |options| &options.key).look_up(request.head()),
+        Lookup::Found(_)
+    );
+    let fault = match context {
+        _ if !(has_key || context.is_some_and(|context| context.operation.is_some()))
+            || !takes_part(request.method()) =>
+        {
+            return;
+        }
+        None => "no `Idempotency` is wrapped around it",
+        Some(context) if Idempotent::find(context.marker, request).is_none() => {
+            "it has no `Idempotent` marker"
+        }
+        Some(_) => return,
+    };
+    log::error!(
+        "the route {:?} takes `{extractor}`, but is not protected: {fault}",
+        route(request)
+    );
 }

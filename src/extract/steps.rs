@@ -6,7 +6,10 @@ use actix_web::{
 use futures_util::future::LocalBoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{key::IdempotencyKey, refuse::keep_steps_and_tx_apart};
+use super::{
+    key::IdempotencyKey,
+    refuse::{keep_steps_and_tx_apart, tell_if_unprotected},
+};
 use crate::{
     digest,
     engine::{context::RequestContext, steps::StepStore},
@@ -50,6 +53,9 @@ impl Steps {
     /// The start is stored before `work` runs, and its `Ok` value before this returns. A step that failed
     /// or was cut off runs again, and [`Step::is_recovery`] tells it so. Steps may run concurrently, once
     /// the upload has ended. Each needs a name of its own.
+    ///
+    /// Write the closure as `async |step| ..`. If nothing in it names its error type, end it with
+    /// `Ok::<_, actix_web::Error>(value)`.
     pub async fn run<T: Serialize + DeserializeOwned, E>(
         &self,
         name: impl AsRef<str>,
@@ -83,7 +89,9 @@ impl Steps {
 
     async fn find(request: HttpRequest) -> Result<Self, Error> {
         let mut steps = Self { store: None, key: None, names: RefCell::default() };
-        if let Some(context) = RequestContext::of(&request) {
+        let context = RequestContext::of(&request);
+        tell_if_unprotected("Steps", context.as_deref(), &request);
+        if let Some(context) = context {
             keep_steps_and_tx_apart(&context, "Steps")?;
             steps.store = StepStore::of(&context, &request).await;
             if context.operation.is_some() {

@@ -60,7 +60,7 @@ enum Rule {
     Urlencoded = b'U',
     Gzip = b'Z',
     Custom = b'C',
-    Webhook = b'W',
+    NoBody = b'W',
 }
 
 /// A request without its body.
@@ -116,9 +116,9 @@ impl<'a> Head<'a> {
         self.with(Rule::Custom, &[essence])
     }
 
-    /// For a delivery whose body, and its type, do not count.
+    /// For a request whose body, and its type, do not count or are not known yet.
     pub(crate) fn without_body(self) -> Fingerprint {
-        Self { media_type: Cow::default(), ..self }.with(Rule::Webhook, &[])
+        Self { media_type: Cow::default(), ..self }.with(Rule::NoBody, &[])
     }
 
     /// For a body that begins with `start`. The result is given all of it, `start` included.

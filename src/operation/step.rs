@@ -40,7 +40,7 @@ impl fmt::Debug for Step {
 /// [`flatten`](Self::flatten).
 #[derive(Debug)]
 pub enum StepError<E> {
-    /// The closure's own error. The next attempt runs the step again, as a recovery.
+    /// The closure's own error. If there is a next attempt, it runs the step again as a recovery.
     Failed(E),
     /// The step could not be started, or its value could not be stored or read.
     Fault(StepFault),
@@ -103,13 +103,10 @@ impl<E> StepError<E> {
         Self::Fault(fault)
     }
 
-    /// The closure's error, or the fault as one.
-    pub fn flatten(self) -> E
-    where
-        E: From<StepFault>,
-    {
+    /// Converts to an error type that takes both the closure's error and a fault.
+    pub fn flatten<F: From<E> + From<StepFault>>(self) -> F {
         match self {
-            Self::Failed(error) => error,
+            Self::Failed(error) => error.into(),
             Self::Fault(fault) => fault.into(),
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     record::{Seal, StepList, StoredStep, Unsealed},
     store::{
         Error,
-        transfer::{CALL_LIMIT, time_for},
+        transfer::{CALL_LIMIT, WRITES, time_for},
     },
 };
 
@@ -50,6 +50,10 @@ pub(crate) async fn finish(
 }
 
 async fn store(list: &StepList, seal: &Seal, claim: &mut Held) -> Result<(), Error> {
+    let size = list.steps.iter().flat_map(|step| &step.value).map(Bytes::len).sum();
+    let mut room = WRITES.room_for(size).await?;
     let trace = seal.close_aside(Unsealed::of(list)).await?;
-    within_limit(CALL_LIMIT + time_for(trace.len()), claim.hold.checkpoint(trace)).await
+    within_limit(CALL_LIMIT + time_for(trace.len()), claim.hold.checkpoint(trace))
+        .await
+        .inspect(|()| room.succeed())
 }

@@ -48,7 +48,7 @@ pub(crate) async fn in_steps(
         let value = steps.run(name, async |step| work(name, step).await).await;
         value.inspect(|_| note("finished", name, false))
     };
-    let names = script.get("steps").unwrap_or("a,b,c").split(',');
+    let names = script.get("steps").unwrap_or("a,b,c").split_terminator(',');
     let mut values = Vec::new();
     if script.get("together").is_some() {
         values = try_join_all(names.map(&run)).await?;

@@ -1,5 +1,7 @@
 //! The rules that keep default settings safe.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use actix_web::{
     App, Error, FromRequest, HttpMessage, HttpRequest,
     body::MessageBody,
@@ -86,7 +88,9 @@ async fn a_failed_login_is_the_answer(setup: Setup) {
 
     let open = setup.start_with(|b| b.scope_from(|login: Option<Login>| login.map(|_| "ann")));
     open.order("guest").header("x-login", "401").await.ran(201);
-    open.order("guest").to("/strict").header("x-login", "401").await.refused(403, "no_scope");
+    let refusal =
+        open.order("guest").to("/strict").header("x-login", "401").await.refused(403, "no_scope");
+    assert_eq!(refusal.header("x-outcome"), Some("no_scope"));
     assert!(logs::has(Level::Warn, &["/strict", "without a scope"]));
     assert_eq!(open.runs().await, 1);
 }
@@ -231,4 +235,49 @@ async fn a_key_that_middleware_adds_is_protected(backend: Backend) {
     }
     shop.unkeyed().to("/routed").await.ran(201);
     assert_eq!(shop.runs_so_far(), 3);
+}
+
+#[actix_web::test]
+async fn require_key_around_a_scope_or_the_app_lets_no_guest_through() {
+    static REFUSALS: AtomicUsize = AtomicUsize::new(0);
+    struct Flaky;
+    impl FromRequest for Flaky {
+        type Error = Error;
+        type Future = std::future::Ready<Result<Self, Error>>;
+
+        fn from_request(_: &HttpRequest, _: &mut Payload) -> Self::Future {
+            let refuses = REFUSALS.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok();
+            std::future::ready(if refuses {
+                Err(actix_web::error::ErrorUnauthorized("no"))
+            } else {
+                Ok(Self)
+            })
+        }
+    }
+    let builder = Backend::memory().await.builder().scope_from(|_: Flaky| Some("ann"));
+    let (outer, orders) =
+        (builder.clone(), || web::resource("/orders").app_data(Idempotent).to(handle));
+    let in_scope = Server::of(move || {
+        App::new().wrap(builder.clone()).service(web::scope("").wrap(RequireKey).service(orders()))
+    });
+    let around =
+        Server::of(move || App::new().service(orders()).wrap(outer.clone()).wrap(RequireKey));
+    for (shop, key) in [(in_scope, "a"), (around, "b")] {
+        let first = shop.order(key).await.ran(201);
+        REFUSALS.store(1, SeqCst);
+        assert_eq!(shop.order(key).await.status, 401);
+        shop.order(key).await.replays(&first);
+    }
+}
+
+#[actix_web::test]
+async fn an_interrupted_key_is_not_taken_up_on_another_path() {
+    let backend = Backend::memory().await;
+    let by_body = Server::shop(backend.builder().key_from(|_, _| Some("event")), Spelling::Data);
+    for (shop, size) in [(backend.shop(), 2 << 20), (by_body, 2)] {
+        let pay = |path| shop.order("k").to(path).body(vec![0; size]);
+        pay("/orders/7/pay").doing("fail").await.ran(500);
+        pay("/orders/8/pay").await.refused(422, "key_reused");
+        pay("/orders/7/pay").await.recovered(201);
+    }
 }

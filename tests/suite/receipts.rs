@@ -20,6 +20,7 @@ on_stores!([postgres, sqlite, mariadb, mysql] [
     the_statement_fails_for_anyone_but_the_holder,
     what_cannot_be_recorded_is_not_issued,
     a_long_transaction_makes_others_wait,
+    a_holder_frozen_before_its_commit_harms_no_other_key,
     expired_rows_are_deleted,
 ]);
 
@@ -162,6 +163,25 @@ async fn a_long_transaction_makes_others_wait(backend: Backend) {
         join_all([order(&shop, "receipt=linger"), shop.order("new")].map(Call::into_future)).await;
     replies[0].clone().replays(&slow.await.unwrap().ran(201));
     replies[1].clone().ran(201);
+}
+
+async fn a_holder_frozen_before_its_commit_harms_no_other_key(backend: Backend) {
+    let (shop, orders) = start(&backend).await;
+    let frozen = backend.process(&[("DATABASE", &backend.place)]).await;
+    let first =
+        tokio::spawn(frozen.order("k").to("/receipt").doing("receipt=linger").into_future());
+    frozen.until_runs(1).await;
+    pause(500).await;
+    frozen.signal(Signal::STOP);
+    let retry = actix_web::rt::spawn(shop.order("k").to("/receipt").settled());
+    pause(1500).await;
+    // SQLite has one writer, which is the frozen one.
+    for key in (0..20).filter(|_| !backend.place.starts_with("sqlite")) {
+        assert_eq!(shop.order(&key.to_string()).await.header("x-outcome"), Some("recorded"));
+    }
+    frozen.signal(Signal::CONT);
+    first.await.unwrap();
+    orders.are_only(&retry.await.unwrap()).await;
 }
 
 async fn expired_rows_are_deleted(backend: Backend) {

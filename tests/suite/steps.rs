@@ -57,6 +57,8 @@ async fn stored_values_are_guarded_as_a_response_is(setup: Setup) {
     order(&shop, "k", "").body(upload(1)).user("bob").await.refused(403, "credentials_changed");
     order(&shop, "k", "").body(upload(2)).await.refused(422, "key_reused");
     order(&shop, "k", "").await.refused(422, "key_reused");
+    // Nor is another upload's answer recorded over them, if it comes before any step.
+    order(&shop, "k", "steps=").body(upload(2)).await.ran(201);
     assert_eq!(told(&order(&shop, "k", "").body(upload(1)).await), [false, false, true]);
 
     let by_body = setup.start_with(|builder| builder.key_from(|_, _| Some("event")));
@@ -153,6 +155,40 @@ async fn mistakes_are_errors_that_name_the_step() {
             && !failed.body.ends_with(b"u32")
     );
     assert_eq!(told(&order(&shop, "k", "").await), [false, true, false]);
+}
+
+#[actix_web::test]
+async fn steps_that_are_not_protected_say_so() {
+    let builder = Backend::memory().await.builder();
+    let route = || web::resource("/steps").to(async |_: Steps| "");
+    Server::of(move || App::new().service(route().app_data(Idempotent)))
+        .order("k")
+        .to("/steps")
+        .await;
+    Server::of(move || App::new().service(route()).wrap(builder.clone()))
+        .order("k")
+        .to("/steps")
+        .await;
+    for fault in ["no `Idempotency` is wrapped", "no `Idempotent` marker"] {
+        assert!(logs::has(Level::Error, &["/steps", "`Steps`", fault]));
+    }
+}
+
+#[actix_web::test]
+async fn a_step_that_is_no_longer_polled_holds_up_no_other() {
+    let backend = Backend::file().await;
+    let builder = backend.builder().scope(|_| Some("all"));
+    let shop = Server::of(move || {
+        let handler = async |steps: Steps| {
+            let mut forgotten = Box::pin(steps.run("a", async |_| Ok::<_, Error>(())));
+            assert!(futures_util::FutureExt::now_or_never(&mut forgotten).is_none());
+            Ok::<_, Error>(steps.run("b", async |_| Ok::<_, Error>("done".to_owned())).await?)
+        };
+        App::new()
+            .service(web::resource("/steps").app_data(Idempotent).to(handler))
+            .wrap(builder.clone())
+    });
+    assert_eq!(order(&shop, "k", "").await.body, "done");
 }
 
 #[actix_web::test]

@@ -92,6 +92,15 @@ impl Directory {
                         return Ok(Progress::Done(Done::Written));
                     }
                 };
+                // A trace only grows, so a shorter one is a checkpoint that was held up.
+                let bytes = match &lockfile.last {
+                    Some(Line { value: Value::Trace(stored), .. })
+                        if kind == Kind::Trace && stored.len() > bytes.len() =>
+                    {
+                        stored.clone()
+                    }
+                    _ => bytes,
+                };
                 let change = Change::new(lockfile.id, kind, bytes, expires);
                 Ok(Progress::Pending(Pending { lockfile, change, goes_on, lock: Some(lock) }))
             }
@@ -161,6 +170,15 @@ impl Directory {
                 Ok(Done::Won(lockfile, change.bytes, earlier.map(|line| line.expires)))
             }
             (None, Err(error)) => {
+                // No handler will run, so a recovery must not bring this claim back.
+                let kind = if earlier.is_some() { Kind::Trace } else { Kind::Nothing };
+                let undo = Change::new(
+                    change.id,
+                    kind,
+                    change.bytes,
+                    earlier.as_ref().map_or(0, |line| line.expires),
+                );
+                let _ = self.write_ahead(&[&undo], false);
                 lockfile.last = earlier;
                 lockfile.close()?;
                 Err(error.into())

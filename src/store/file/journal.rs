@@ -16,6 +16,8 @@ use super::{layout, local, segment::Segment};
 /// These bound the work after a crash.
 const LARGEST_SEGMENT: u64 = 32 << 20;
 const OLDEST_SEGMENT: Duration = Duration::from_secs(10);
+/// A full disk fails each new segment too.
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub(super) struct Journal {
     /// Open from the start: a sync needs no new descriptor, and reports every failure since.
@@ -66,7 +68,10 @@ impl Journal {
     pub(super) fn rotate_if_due(&self, root: &Path) -> io::Result<()> {
         let current = self.current();
         let is_old = current.length() > 0 && current.opened.elapsed() > OLDEST_SEGMENT;
-        if is_old || current.length() > LARGEST_SEGMENT || current.has_failed() {
+        if is_old
+            || current.length() > LARGEST_SEGMENT
+            || (current.has_failed() && current.opened.elapsed() > AFTER_FAILURE)
+        {
             let next = Arc::new(Segment::create(root)?);
             let mut retired = self.retired.lock();
             retired.push(mem::replace(&mut self.current.lock(), next));

@@ -18,6 +18,8 @@ pub(super) const DUE: &str = "due";
 pub(super) const TTLS: &str = "ttls";
 /// Tells a store whose empty folders were removed from a volume that is not mounted.
 pub(super) const MARK: &str = "store.lock";
+/// While this is there, files that read well may not be on disk.
+pub(super) const SYNC_FAILED: &str = "sync-failed";
 
 /// Makes the store, checks that it can be used, and returns its canonical path.
 pub(super) fn create(path: &Path) -> io::Result<PathBuf> {

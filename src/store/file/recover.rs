@@ -42,7 +42,11 @@ pub(super) fn take_over_dead_journals(
         }
     }
     if !dead.is_empty() {
-        replay(keys, &Vec::from_iter(dead.iter().map(|segment| segment.path.clone())), false)?;
+        replay(
+            keys,
+            &Vec::from_iter(dead.iter().map(|segment| segment.path.clone())),
+            keys.root.join(layout::SYNC_FAILED).exists(),
+        )?;
         journal.retire(dead);
     }
     Ok(turn.unlock()?)
@@ -91,8 +95,11 @@ fn restore(keys: &Keys, mut change: Change, rewrite: bool) -> Result<(), Error> 
     unless_damaged(lockfile.read())?;
     let recorded = unless_damaged(bucket.line())?.flatten();
     let is_newer = lockfile.last.as_ref().is_some_and(|line| match line.value {
-        // Version 1 has no stamps, and took over from whatever it found.
-        Value::Trace(_) if line.stamp == 0 => change.kind != Kind::Record,
+        // Version 1 has no stamps. It took over from whatever it found, unless steps came after it.
+        Value::Trace(ref trace) if line.stamp == 0 => {
+            change.kind == Kind::Nothing
+                || (change.kind == Kind::Trace && trace.len() >= change.bytes.len())
+        }
         Value::Trace(_) => line.stamp > change.stamp || (line.stamp == change.stamp && !rewrite),
         _ => stands(line),
     });

@@ -43,7 +43,7 @@ fn start_threads(directory: &Arc<Directory>) -> io::Result<()> {
         }
         Ok(keys.calendar.write(&keys.root)?)
     })?;
-    let mut must_rewrite = false;
+    let mut must_rewrite = directory.keys.root.join(layout::SYNC_FAILED).exists();
     every(directory, "checkpoint", TICK, move |Directory { keys, journal, .. }| match journal {
         Some(journal) => checkpoint(keys, journal, &mut must_rewrite),
         None => Ok(()),
@@ -74,9 +74,15 @@ fn checkpoint(keys: &Keys, journal: &Journal, must_rewrite: &mut bool) -> Result
         if *must_rewrite {
             recover::replay(keys, &journal.paths(), true)?;
         }
-        keys.calendar.write(&keys.root)?;
-        let synced = journal.checkpoint(&finished);
-        *must_rewrite = synced.is_err();
+        // On a full disk the segments must leave all the same. A scan finds what no list names.
+        let _ = keys.calendar.write(&keys.root);
+        let (synced, mark) = (journal.checkpoint(&finished), keys.root.join(layout::SYNC_FAILED));
+        // The mark tells the next process, should this one be stopped first.
+        match (&synced, std::mem::replace(must_rewrite, synced.is_err())) {
+            (Err(_), _) => drop(layout::private_file().open(mark)),
+            (Ok(()), true) => drop(std::fs::remove_file(mark)),
+            (Ok(()), false) => {}
+        }
         synced.inspect_err(|error| *journal.failure.lock() = Some(error.to_string()))?;
     }
     if !*must_rewrite && !journal.has_failed_segment() {

@@ -25,12 +25,13 @@ use super::server::{Lease, LeaseServer, twice};
 use crate::store::{error::Error, expiry::SweepInterval, id::RecordId};
 
 const RENEWAL_BATCH: usize = 1000;
-/// With this many keys left to put in order, no more are claimed.
+/// Further claims are left to lapse, and count as interrupted.
 const BACKLOG: usize = 100_000;
 const ENDINGS_AT_ONCE: usize = 1024;
 const ENDING_TICK: Duration = Duration::from_millis(50);
 /// A claim that timed out may reach the server after its release, so that is sent again for a while.
-const LATE_CLAIM_TIME: Duration = Duration::from_secs(10);
+/// TCP resends the more slowly the longer a stall was.
+const LATE_CLAIM_TIME: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(120));
 
 /// What the server must still be told of a claim whose hold has gone.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +70,7 @@ struct Claims {
 struct Unsettled {
     lease: Lease,
     farewell: Farewell,
+    since: Instant,
     due: Instant,
     /// When the server first answered.
     answered: Option<Instant>,
@@ -92,25 +94,28 @@ impl Keeper {
 
     /// Returns this process's earlier claims on the id that no handler ran for. They must be released
     /// first, or one whose lease has ended would look like an interruption.
-    pub(super) fn watch(&self, lease: Lease) -> Result<Vec<Lease>, Error> {
+    pub(super) fn watch(&self, lease: Lease) -> Vec<Lease> {
         self.note_ttl(lease.ttl);
         let mut claims = self.shared.claims.lock();
-        if claims.ending.len() >= BACKLOG {
-            return Err(Error::unavailable("too many earlier claims have had no answer"));
-        }
         claims.held.insert(lease.owner, (lease, false));
         let earlier = claims.ending.get(&lease.id).into_iter().flatten();
-        Ok(earlier
+        earlier
             .filter(|claim| claim.farewell == Farewell::Release)
             .map(|claim| claim.lease)
-            .collect())
+            .collect()
     }
 
     pub(super) fn unwatch(&self, lease: Lease, farewell: Option<Farewell>) {
         let mut claims = self.shared.claims.lock();
         claims.held.remove(&lease.owner);
-        if let Some(farewell) = farewell {
-            let unsettled = Unsettled { lease, farewell, due: Instant::now(), answered: None };
+        if let Some(farewell) = farewell.filter(|_| claims.ending.len() < BACKLOG) {
+            let unsettled = Unsettled {
+                lease,
+                farewell,
+                since: Instant::now(),
+                due: Instant::now(),
+                answered: None,
+            };
             claims.ending.entry(lease.id).or_default().push(unsettled);
             let _ = self.bell.try_send(());
         }
@@ -172,7 +177,12 @@ impl Claims {
             let age = claim.answered.map_or(Duration::ZERO, |answered| now - answered);
             // Sooner than a late claim's lease could end.
             claim.due = now + ENDING_TICK + age.min(lease.length / 3);
-            !has_answer || (claim.farewell == Farewell::Release && age < LATE_CLAIM_TIME)
+            !has_answer
+                || (claim.farewell == Farewell::Release
+                    && age
+                        < (now - claim.since)
+                            .saturating_sub(age)
+                            .clamp(LATE_CLAIM_TIME.0, LATE_CLAIM_TIME.1))
         });
         if all.is_empty() {
             self.ending.remove(&lease.id);

@@ -79,7 +79,7 @@ impl<S: LeaseServer> LeaseStore<S> {
         let (kept, lease) =
             (Arc::clone(self.kept()?), Lease { id, owner: rand::random(), length, ttl });
         // Renewed from now on: a blocked worker may read the reply long after the server sent it.
-        let unanswered = kept.keeper.watch(lease)?;
+        let unanswered = kept.keeper.watch(lease);
         let mut hold = LeaseHold { kept, lease, on_drop: None };
         for earlier in &unanswered {
             Box::pin(Farewell::Release.send(&*self.server, earlier)).await?;

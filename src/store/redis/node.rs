@@ -166,6 +166,12 @@ impl Node {
 /// The first word of the server's error.
 pub(super) fn code(reply: &Value) -> Option<&str> {
     match reply {
+        // Some proxies put `ERR` in front.
+        Value::ServerError(error)
+            if error.details().is_some_and(|text| text.starts_with("CROSSSLOT")) =>
+        {
+            Some("CROSSSLOT")
+        }
         Value::ServerError(error) => Some(error.code()),
         _ => None,
     }

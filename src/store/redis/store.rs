@@ -1,7 +1,4 @@
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::OnceLock, time::Duration};
 
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
@@ -112,7 +109,7 @@ impl RedisStore {
             }
             objection => objection.into(),
         };
-        let (topology, prefix) = (Arc::new(topology), DEFAULT_PREFIX.into());
+        let prefix = DEFAULT_PREFIX.into();
         Ok(Self(LeaseStore::new(Redis { topology, name, prefix, eviction_policy, objection })))
     }
 }

@@ -4,11 +4,12 @@
 //! are routed here.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::future::select_ok;
+use futures_util::{FutureExt, future::select_ok};
 use parking_lot::{Mutex, RwLock};
 use redis::{ConnectionAddr, ConnectionInfo, FromRedisValue, ToRedisArgs, Value};
 use tokio::time::timeout;
@@ -25,6 +26,9 @@ const LOOK_GAP: Duration = Duration::from_millis(200);
 /// A primary that Sentinel has replaced takes writes until it is told, so Sentinel is asked this often.
 const SENTINEL_GAP: Duration = Duration::from_millis(250);
 
+/// After this long without word of an epoch, the sentinels may have been set up afresh.
+const EPOCH_LIFE: Duration = Duration::from_secs(30);
+
 pub(super) enum Kind {
     Single,
     Cluster,
@@ -40,10 +44,15 @@ pub(super) struct Topology {
     /// Each with the last slot of its range, in order.
     shards: RwLock<Vec<(u16, Arc<Node>)>>,
     last_look: Mutex<Instant>,
+    /// Sentinel's number for the failover that `shards` shows, and when it was last heard.
+    epoch: Mutex<(u64, Instant)>,
 }
 
 impl Topology {
-    pub(super) async fn discover(kind: Kind, urls: Vec<ConnectionInfo>) -> Result<Self, Error> {
+    pub(super) async fn discover(
+        kind: Kind,
+        urls: Vec<ConnectionInfo>,
+    ) -> Result<Arc<Self>, Error> {
         let template =
             urls.first().ok_or_else(|| Error::unavailable("no address was given"))?.clone();
         let mut seeds = Vec::new();
@@ -68,7 +77,9 @@ impl Topology {
             seeds,
             shards: RwLock::default(),
             last_look: Mutex::new(Instant::now()),
+            epoch: Mutex::new((0, Instant::now())),
         };
+        let topology = Arc::new(topology);
         topology.look(ROUND_TRIP_LIMIT).await?;
         Ok(topology)
     }
@@ -82,14 +93,18 @@ impl Topology {
     }
 
     /// `size` is that of the record that the command moves.
-    pub(super) async fn run(&self, command: Command, size: usize) -> Result<Value, Error> {
+    pub(super) async fn run(
+        self: &Arc<Self>,
+        command: Command,
+        size: usize,
+    ) -> Result<Value, Error> {
         match self.kind {
             Kind::Single => unless_error(self.seeds[0].run(command, size).await?),
             _ => Box::pin(self.route(command, size)).await,
         }
     }
 
-    async fn route(&self, command: Command, size: usize) -> Result<Value, Error> {
+    async fn route(self: &Arc<Self>, command: Command, size: usize) -> Result<Value, Error> {
         if let Kind::Sentinel { .. } = self.kind {
             self.look_again_after(SENTINEL_GAP).await;
         }
@@ -121,7 +136,7 @@ impl Topology {
     }
 
     /// If nobody answers, what is known stays.
-    async fn look_again_after(&self, gap: Duration) {
+    async fn look_again_after(self: &Arc<Self>, gap: Duration) {
         {
             let mut last = self.last_look.lock();
             if last.elapsed() < gap {
@@ -135,15 +150,40 @@ impl Topology {
     }
 
     /// Asks everyone at once, so that a frozen node delays nothing.
-    async fn look(&self, limit: Duration) -> Result<(), Error> {
+    async fn look(self: &Arc<Self>, limit: Duration) -> Result<(), Error> {
         let mut nodes = self.seeds.clone();
         if let Kind::Cluster = self.kind {
             nodes.extend(self.primaries());
         }
-        let answers = select_ok(nodes.iter().map(|node| Box::pin(self.shards_known_to(node))));
-        let (mut shards, _) = timeout(limit, answers).await.map_err(|_| Error::TimedOut)??;
+        // As tasks, so that a late answer still counts and a dead connection is still noticed.
+        let ask = |node| {
+            tokio::spawn(Arc::clone(self).learn_from(node))
+                .map(|joined| joined.map_err(Error::unavailable)?)
+        };
+        timeout(limit, select_ok(nodes.into_iter().map(ask)))
+            .await
+            .map_err(|_| Error::TimedOut)?
+            .map(drop)
+    }
+
+    async fn learn_from(self: Arc<Self>, node: Arc<Node>) -> Result<(), Error> {
+        let mut epoch = 0;
+        if let Kind::Sentinel { service } = &self.kind {
+            let reply =
+                unless_error(node.ask(redis::cmd("SENTINEL").arg(("MASTER", service))).await?)?;
+            epoch = parse::<HashMap<String, String>>(reply)?
+                .get("config-epoch")
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0);
+        }
+        let mut shards = self.shards_known_to(&node).await?;
         shards.sort_by_key(|(last, _)| *last);
-        *self.shards.write() = shards;
+        // A sentinel that was cut off with the old primary still names it.
+        let mut known = self.epoch.lock();
+        if epoch < known.0 && known.1.elapsed() < EPOCH_LIFE {
+            return Err(Error::unavailable("a sentinel has not heard of the last failover"));
+        }
+        (*known, *self.shards.write()) = ((epoch, Instant::now()), shards);
         Ok(())
     }
 

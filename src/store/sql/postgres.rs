@@ -32,7 +32,10 @@ const DIALECT: Dialect = Dialect {
     first_parameter: "$1",
     skip_locked: " FOR UPDATE SKIP LOCKED",
     // The statements of one message are a transaction.
-    transaction: ["set transaction isolation level read committed; ", ""],
+    transaction: [
+        "set transaction isolation level read committed; set local lock_timeout = '1500ms'; ",
+        "",
+    ],
     insert: ["INSERT", " ON CONFLICT DO NOTHING"],
     rows: ["VALUES (", "), (", ")"],
     receipt: |statements, lease, record, expiry| {

@@ -89,6 +89,16 @@ impl Sql {
         self.reads.run(Change { id, sql: None, wants_data }).await
     }
 
+    async fn read_whole(&self, id: RecordId, size: usize) -> Result<Option<Row>, Error> {
+        let parameter = Some(Bytes::copy_from_slice(id.as_bytes()));
+        Ok(self
+            .large
+            .run(Query { sql: self.statements.fetch(), parameter, size })
+            .await?
+            .rows
+            .pop())
+    }
+
     async fn change(&self, id: RecordId, sql: String) -> Result<Option<Row>, Error> {
         self.changes.run(Change { id, sql: Some(sql), wants_data: false }).await
     }
@@ -133,11 +143,26 @@ impl LeaseServer for Sql {
 
         if row.as_ref().is_some_and(|row| matches!(row.state, RowState::Expired | RowState::Lapsed))
         {
+            if row.as_ref().is_some_and(|row| row.state == RowState::Lapsed)
+                && self.ids(self.statements.unlocked(&[*lease])).await?.is_empty()
+            {
+                return Ok(LeaseStatus::Busy);
+            }
             let sql = Some(self.statements.take_over(lease, trace));
             row = self.changes.run(Change { id, sql, wants_data: true }).await?;
             if row.is_none() {
                 row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
             }
+        }
+        if let Some(row) = row.as_mut().filter(|row| {
+            row.data.is_none() && row.state != RowState::Recorded && row.is_owned_by(lease)
+        }) {
+            row.data = Some(
+                self.read_whole(id, row.size)
+                    .await?
+                    .and_then(|row| row.data)
+                    .ok_or(Error::ClaimLost)?,
+            );
         }
         // Otherwise another holder has come and gone in between, and the caller asks again.
         Ok(row.map_or(LeaseStatus::Busy, |row| row.status_for(lease)))
@@ -152,16 +177,11 @@ impl LeaseServer for Sql {
     }
 
     async fn fetch(&self, id: RecordId, size: usize) -> Result<Option<Bytes>, Error> {
-        let mut rows = self
-            .large
-            .run(Query {
-                sql: self.statements.fetch(),
-                parameter: Some(Bytes::copy_from_slice(id.as_bytes())),
-                size,
-            })
+        Ok(self
+            .read_whole(id, size)
             .await?
-            .rows;
-        Ok(rows.pop_if(|row| row.state == RowState::Recorded).and_then(|row| row.data))
+            .filter(|row| row.state == RowState::Recorded)
+            .and_then(|row| row.data))
     }
 
     async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
@@ -174,16 +194,16 @@ impl LeaseServer for Sql {
     }
 
     async fn peek(&self, id: RecordId) -> Result<Option<Stored>, Error> {
-        let Some(Row { state, size, data, .. }) = self.read(id, true).await? else {
-            return Ok(None);
+        let row = match self.read(id, true).await? {
+            Some(Row { data: None, size, .. }) => self.read_whole(id, size).await?,
+            row => row,
         };
-        Ok(match state {
+        Ok(row.and_then(|Row { state, data, .. }| match state {
             RowState::Expired => None,
             RowState::Held => data.map(Stored::Held),
             RowState::Lapsed => data.map(Stored::Interrupted),
-            RowState::Recorded if data.is_some() => data.map(Stored::Recorded),
-            RowState::Recorded => self.fetch(id, size).await?.map(Stored::Recorded),
-        })
+            RowState::Recorded => data.map(Stored::Recorded),
+        }))
     }
 
     async fn release(&self, lease: &Lease) -> Result<(), Error> {

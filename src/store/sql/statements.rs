@@ -155,16 +155,17 @@ impl Statements {
 
     pub(super) fn renew(&self, ids: &[RecordId], leases: &[Lease]) -> String {
         let end = self.after(leases.first().map_or(Duration::ZERO, |lease| lease.length));
+        let [begin, commit] = self.dialect.transaction;
         format!(
-            "UPDATE {} SET expires_at = {end} + (expires_at - lease_until), lease_until = {end} \
-             WHERE {} AND owner IN ({}) AND lease_until IS NOT NULL",
+            "{begin}UPDATE {} SET expires_at = {end} + (expires_at - lease_until), lease_until = {end} \
+             WHERE {} AND owner IN ({}) AND lease_until IS NOT NULL{commit}",
             self.table,
             self.ids(ids),
             self.list(leases.iter().map(|lease| &lease.owner[..]))
         )
     }
 
-    /// A locked row is being completed. Waiting for it would hold up every other lease.
+    /// A locked row is being completed. Waiting for it would hold up every other in the batch.
     pub(super) fn unlocked(&self, leases: &[Lease]) -> String {
         self.select(
             &format!(
@@ -238,11 +239,11 @@ impl Statements {
     }
 }
 
-/// A large record is fetched apart.
+/// A large record or trace is fetched apart.
 fn small_data(is_wanted: bool) -> String {
     match is_wanted {
         true => {
-            format!("CASE WHEN lease_until IS NOT NULL OR length(data) <= {LARGE} THEN data END")
+            format!("CASE WHEN length(data) <= {LARGE} THEN data END")
         }
         false => "NULL".to_owned(),
     }

@@ -63,7 +63,9 @@ mod with_a_receipt {
 
     async fn each_key_has_exactly_one_order(backend: Backend) {
         let orders = Orders::create(&backend).await;
-        let answers = Storm::run(&backend, "/receipt", &[("DATABASE", &backend.place)]).await;
+        let answers =
+            Storm::run(&backend, "/receipt", &[("DATABASE", &backend.place), ("LEASE_MS", "2500")])
+                .await;
         let rows = orders.take().await;
         println!("{} order rows", rows.len());
         assert_eq!(rows.len(), answers.len());
