@@ -18,7 +18,6 @@ use super::{
     outcome::{Outcome, OutcomeKind},
     refusal::refuse,
 };
-use crate::operation::held::Ending;
 
 // Rare paths are boxed to keep this future small: it is allocated for every keyed request.
 pub(crate) async fn serve<S, B>(
@@ -33,9 +32,7 @@ where
 {
     let (settings, mut outcome) = (&*layer.settings, Outcome::new(request.method()));
     outcome.timing.is_watched = settings.options.observe.is_some();
-    if let Some(outer) = layer.outer.as_ref().and_then(|outer| outer.hand_over()) {
-        Box::pin(outer.end(Ending::Release, &mut outcome.timing)).await;
-    }
+    let release = layer.outer.as_ref().and_then(|outer| outer.hand_over()?.release_meanwhile());
 
     let operation = match identify(&layer, lookup, &mut request, &mut outcome).await {
         Ok(operation) => operation,
@@ -44,15 +41,12 @@ where
         }
     };
     let running = operation.as_ref().and_then(|_| layer.enter());
-    let (claim, steps) = match admit(
-        &layer,
-        operation.as_ref(),
-        running.is_some(),
-        &mut request,
-        &mut outcome,
-    )
-    .await
-    {
+    let admission =
+        admit(&layer, operation.as_ref(), running.is_some(), &mut request, &mut outcome).await;
+    if let Some(release) = release {
+        let _ = release.await;
+    }
+    let (claim, steps) = match admission {
         Admission::Run(claim, steps) => (Some(claim), steps),
         Admission::Unprotected => (None, None),
         Admission::Replay(mut response) => {

@@ -76,7 +76,8 @@ impl PartHeaders {
                 _ if name.eq_ignore_ascii_case("filename") => 2 + usize::from(is_extended),
                 false if name.eq_ignore_ascii_case("name") => 4,
                 _ => {
-                    self.value.extend(name.bytes().chain([b'=']));
+                    name.bytes().for_each(|byte| self.value.push(byte));
+                    self.value.push(b'=');
                     usize::from(is_extended)
                 }
             };
@@ -112,15 +113,29 @@ fn read_value<'a>(text: &'a str, is_extended: bool, out: &mut Vec<u8>) -> Option
 #[inline]
 fn split(text: &str, separator: u8) -> (&str, &str) {
     match text.bytes().position(|byte| byte == separator) {
-        Some(at) => (text[..at].trim_end(), text[at + 1..].trim_start()),
-        None => (text.trim_end(), ""),
+        Some(at) => (trim_end(&text[..at]), trim_start(&text[at + 1..])),
+        None => (trim_end(text), ""),
     }
+}
+
+// `trim` decodes a character to find that there is nothing to do.
+#[inline]
+fn trim_start(text: &str) -> &str {
+    if text.as_bytes().first().is_some_and(u8::is_ascii_graphic) { text } else { text.trim_start() }
+}
+
+#[inline]
+fn trim_end(text: &str) -> &str {
+    if text.as_bytes().last().is_some_and(u8::is_ascii_graphic) { text } else { text.trim_end() }
 }
 
 #[inline]
 fn write_field(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     for text in [name, value] {
         out.extend((text.len() as u32).to_be_bytes());
-        out.extend_from_slice(text);
+        match text {
+            [only] => out.push(*only),
+            _ => out.extend_from_slice(text),
+        }
     }
 }

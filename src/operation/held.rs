@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
-use tokio::time::sleep;
+use futures_util::FutureExt;
+use tokio::{task::JoinHandle, time::sleep};
 
 use super::{holders::Holder, limit::within_limit, shutdown::Running, timing::Timing};
 use crate::store::{
@@ -77,6 +78,13 @@ impl Held {
             Ending::Abandon => log::warn!("cannot mark record {id} as interrupted: {error}"),
         }
         false
+    }
+
+    /// Starts a release, which can then share its round trip with the next claim.
+    pub(crate) fn release_meanwhile(self) -> Option<JoinHandle<bool>> {
+        let mut release =
+            Box::pin(async { self.end(Ending::Release, &mut Timing::default()).await });
+        (&mut release).now_or_never().is_none().then(|| tokio::spawn(release))
     }
 
     async fn keep_trying(mut self, record: Bytes, ttl: Duration, mut error: Error, _: Running) {

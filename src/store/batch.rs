@@ -13,13 +13,40 @@ use tokio::sync::oneshot;
 use super::error::Error;
 
 const MAX_LENGTH: usize = 64;
+const QUIET: u8 = 4;
+/// In place of a count, while a command is on its way without a batch.
+const SENDING: u8 = u8::MAX;
 
 pub(super) type Queued<C, R> = (C, oneshot::Sender<Result<R, Error>>);
 /// Empty once it has been closed.
 type Queue<C, R> = Mutex<Vec<Queued<C, R>>>;
 
-/// Each thread's open batch. The task that will send it owns it.
-pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<Weak<Queue<C, R>>>>);
+pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<OnThread<C, R>>>);
+
+struct OnThread<C, R> {
+    /// The task that will send it owns it.
+    open: Weak<Queue<C, R>>,
+    /// How many commands in a row have had no company.
+    loners: u8,
+}
+
+impl<C, R> Default for OnThread<C, R> {
+    fn default() -> Self {
+        Self { open: Weak::new(), loners: 0 }
+    }
+}
+
+/// While it lives, the thread does not count as quiet.
+pub(super) struct Alone<'a, C, R>(&'a Mutex<OnThread<C, R>>);
+
+impl<C, R> Drop for Alone<'_, C, R> {
+    fn drop(&mut self) {
+        let mut thread = self.0.lock();
+        if thread.loners == SENDING {
+            thread.loners = QUIET;
+        }
+    }
+}
 
 pub(super) struct Batch<C, R>(Arc<Queue<C, R>>);
 
@@ -28,6 +55,16 @@ pub(super) struct Callers<R>(Vec<oneshot::Sender<Result<R, Error>>>);
 impl<C: Send, R: Send> Batches<C, R> {
     pub(super) fn new() -> Self {
         Self(ThreadLocal::new())
+    }
+
+    /// On a quiet thread a batch would be of one, and its task only a detour.
+    pub(super) fn if_quiet(&self) -> Option<Alone<'_, C, R>> {
+        let slot = self.0.get_or_default();
+        let mut thread = slot.lock();
+        (thread.loners == QUIET).then(|| {
+            thread.loners = SENDING;
+            Alone(slot)
+        })
     }
 
     /// Joins the open batch, or starts one whose task `send` makes. That task runs after those
@@ -43,16 +80,19 @@ impl<C: Send, R: Send> Batches<C, R> {
     {
         let (sender, receiver) = oneshot::channel();
         {
-            let mut open = self.0.get_or_default().lock();
-            if let Some(queue) = open.upgrade().filter(|_| !is_alone)
+            let mut thread = self.0.get_or_default().lock();
+            if let Some(queue) = thread.open.upgrade().filter(|_| !is_alone)
                 && let mut queue = queue.lock()
                 && (1..MAX_LENGTH).contains(&queue.len())
             {
                 queue.push((command, sender));
+                thread.loners = 0;
             } else {
                 let queue = Arc::new(Mutex::new(vec![(command, sender)]));
                 if !is_alone {
-                    *open = Arc::downgrade(&queue);
+                    thread.open = Arc::downgrade(&queue);
+                    thread.loners =
+                        if thread.loners == SENDING { 0 } else { QUIET.min(thread.loners + 1) };
                 }
                 tokio::spawn(send(Batch(queue)));
             }

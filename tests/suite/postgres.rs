@@ -277,9 +277,7 @@ async fn a_locked_table_costs_few_connections_and_leaves_no_trace() {
     sqlx::query("LOCK idempotency_records").execute(&mut *migration).await.unwrap();
     shop.order("k").await.refused(503, "store_unavailable");
     let waiting = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'shop' AND query LIKE '%standing%' AND wait_event_type = 'Lock'";
-    assert!(
-        (0..=2).contains(&sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap())
-    );
+    assert!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap() <= 2);
     migration.commit().await.unwrap();
     shop.order("k").await.ran(201);
 }

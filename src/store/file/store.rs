@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
     cache::Bucket,
@@ -145,21 +145,28 @@ enum Answer {
 
 impl Dispatcher {
     async fn run(self: &Arc<Self>, job: Job, is_alone: bool) -> Result<Answer, Error> {
+        if let Some(_alone) = self.batches.if_quiet() {
+            return Box::pin(
+                self.on_pool(|this| this.work(vec![job]).pop().unwrap_or(Ok(Answer::Other))),
+            )
+            .await;
+        }
         self.batches.run(job, is_alone, |batch| Arc::clone(self).send(batch)).await?
     }
 
     async fn send(self: Arc<Self>, batch: Batch<Job, Result<Answer, Error>>) {
+        // The batch stays open while it waits.
         let room = self.directory.pool.room().await;
-        let ((jobs, callers), (sender, receiver)) = (batch.close(), oneshot::channel());
-        let this = Arc::clone(&self);
-        self.directory.pool.spawn(move || {
-            let done = this.directory.run(jobs, this.is_durable);
-            let won = done.iter().filter(|done| matches!(done, Ok(Done::Won(..)))).count();
-            this.directory.sweep.take_some(&this.directory.keys, won);
-            let _ = sender.send(done.into_iter().map(|done| Ok(this.answer(done?))).collect());
-            drop(room);
-        });
-        callers.answer(receiver.await.map_err(Error::unavailable));
+        let (jobs, callers) = batch.close();
+        callers.answer(self.in_room(room, |this| Ok(this.work(jobs))).await);
+    }
+
+    /// Blocks.
+    fn work(self: &Arc<Self>, jobs: Vec<Job>) -> Vec<Result<Answer, Error>> {
+        let done = self.directory.run(jobs, self.is_durable);
+        let won = done.iter().filter(|done| matches!(done, Ok(Done::Won(..)))).count();
+        self.directory.sweep.take_some(&self.directory.keys, won);
+        done.into_iter().map(|done| Ok(self.answer(done?))).collect()
     }
 
     fn answer(self: &Arc<Self>, done: Done) -> Answer {
@@ -178,10 +185,17 @@ impl Dispatcher {
 
     async fn on_pool<T: Send + 'static>(
         self: &Arc<Self>,
-        job: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+        job: impl FnOnce(&Arc<Self>) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.in_room(self.directory.pool.room().await, job).await
+    }
+
+    async fn in_room<T: Send + 'static>(
+        self: &Arc<Self>,
+        room: Option<OwnedSemaphorePermit>,
+        job: impl FnOnce(&Arc<Self>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (this, (sender, receiver)) = (Arc::clone(self), oneshot::channel());
-        let room = self.directory.pool.room().await;
         self.directory.pool.spawn(move || drop((sender.send(job(&this)), room)));
         receiver.await.map_err(Error::unavailable)?
     }

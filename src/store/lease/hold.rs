@@ -1,6 +1,9 @@
 //! A claim that this process has, or has asked for.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
 
 use bytes::Bytes;
 
@@ -18,6 +21,7 @@ use crate::store::{
 pub(super) struct Kept<S> {
     pub(super) server: Arc<S>,
     pub(super) keeper: Keeper,
+    pub(super) replays_in_a_row: AtomicUsize,
 }
 
 pub(in crate::store) struct LeaseHold<S> {

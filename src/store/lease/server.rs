@@ -132,6 +132,21 @@ pub trait LeaseServer: Send + Sync + 'static {
         ROUND_TRIP_LIMIT
     }
 
+    /// Whether each command ends within the time limit by itself.
+    #[doc(hidden)]
+    fn keeps_time(&self) -> bool {
+        false
+    }
+
+    /// A live record that is small, by a read that costs less than a claim. `None` proves nothing.
+    #[doc(hidden)]
+    fn quick_record(
+        &self,
+        _id: RecordId,
+    ) -> impl Future<Output = Result<Option<Bytes>, Error>> + Send {
+        async { Ok(None) }
+    }
+
     #[doc(hidden)]
     fn receipts(&self) -> Option<&dyn Receipts> {
         None
@@ -158,12 +173,14 @@ pub(super) async fn twice<T, F: Future<Output = Result<T, Error>>>(
     size: usize,
     command: impl Fn() -> F,
 ) -> Result<T, Error> {
-    let mut is_repeat = false;
+    let (limit, mut is_repeat) =
+        (server.time_limit().saturating_add(GRACE + time_for(size)), false);
     loop {
-        match timeout(server.time_limit().saturating_add(GRACE + time_for(size)), command())
-            .await
-            .unwrap_or(Err(Error::TimedOut))
-        {
+        let result = match server.keeps_time() {
+            true => command().await,
+            false => Box::pin(timeout(limit, command())).await.unwrap_or(Err(Error::TimedOut)),
+        };
+        match result {
             Err(Error::Unavailable(_) | Error::TimedOut) if !is_repeat => is_repeat = true,
             result => return result,
         }

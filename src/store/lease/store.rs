@@ -3,7 +3,7 @@
 use std::{
     any::Any,
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -23,6 +23,8 @@ use crate::store::{
 };
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(15);
+/// After this many replays in a row the next claim is likely one too, and a plain read settles it.
+const RUN_OF_REPLAYS: usize = 8;
 const SHORTEST_LEASE: Duration = Duration::from_millis(10);
 
 /// A [`Store`] made of a [`LeaseServer`]. Clones share the server.
@@ -62,6 +64,7 @@ impl<S: LeaseServer> LeaseStore<S> {
             }
             let keeper = Keeper::start(Arc::clone(&self.server), in_whole_millis(self.length));
             Ok(Arc::new(Kept {
+                replays_in_a_row: 0.into(),
                 server: Arc::clone(&self.server),
                 keeper: keeper.map_err(|error| error.to_string())?,
             }))
@@ -87,6 +90,11 @@ impl<S: LeaseServer> LeaseStore<S> {
         // Without a reply no handler runs, so whatever the server granted is released.
         hold.on_drop = Some(Farewell::Release);
         let status = twice(&*self.server, 0, || self.server.claim(&lease, trace)).await?;
+        let replays = &hold.kept.replays_in_a_row;
+        replays.store(
+            if let LeaseStatus::Recorded(_) = status { replays.load(Relaxed) + 1 } else { 0 },
+            Relaxed,
+        );
         hold.on_drop = matches!(status, LeaseStatus::Won | LeaseStatus::Interrupted(_))
             .then_some(Farewell::Abandon);
         Ok(match status {
@@ -109,7 +117,17 @@ impl<S: LeaseServer> LeaseStore<S> {
 
 impl<S: LeaseServer> Store for LeaseStore<S> {
     fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
-        Box::pin(self.claim_by_lease(id, trace, ttl))
+        match self.kept() {
+            Ok(kept) if kept.replays_in_a_row.load(Relaxed) >= RUN_OF_REPLAYS => {
+                Box::pin(async move {
+                    match twice(&*self.server, 0, || self.server.quick_record(id)).await? {
+                        Some(record) => Ok(Claim::Recorded(record)),
+                        None => Box::pin(self.claim_by_lease(id, trace, ttl)).await,
+                    }
+                })
+            }
+            _ => Box::pin(self.claim_by_lease(id, trace, ttl)),
+        }
     }
 
     fn remove(&self, id: RecordId) -> StoreFuture<'_, bool> {

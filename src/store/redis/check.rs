@@ -105,7 +105,7 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
             Verb::Complete { owner: lease.owner, kind: b'R', value: Bytes::new(), ttl_ms: 1 };
         let key = Key { prefix: prefix.into(), id: lease.id, large_of: None };
         [
-            Verb::Claim(lease, Bytes::new()),
+            Verb::Claim(lease, Default::default()),
             act("renew"),
             Verb::Act("take", Lease { owner: [1; 16], ..lease }, Bytes::new()),
             act("abandon"),

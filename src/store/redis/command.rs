@@ -1,12 +1,10 @@
 //! What is sent to a node, and how a batch of it becomes one pipeline. `claims.lua` describes the values.
 
-use std::{
-    io::Write,
-    sync::{Arc, LazyLock},
-};
+use std::sync::{Arc, LazyLock};
 
 use bytes::{BufMut, Bytes};
 use redis::{Cmd, Pipeline, RedisWrite, Script, ToRedisArgs, Value};
+use smallvec::SmallVec;
 
 use crate::store::{
     expiry::millis,
@@ -38,7 +36,9 @@ pub(super) struct Command {
 #[derive(Clone)]
 pub(super) enum Verb {
     /// Settles a first request and a replay, at a fraction of a script's cost.
-    Claim(Lease, Bytes),
+    Claim(Lease, SmallVec<[u8; 24]>),
+    /// A `GET` that may join others, and then reads a value of another type as none.
+    Glance,
     /// `value` follows `kind`, which is `R` or `L`.
     Complete {
         owner: [u8; 16],
@@ -63,18 +63,32 @@ pub(super) struct Manner {
     pub(super) sends_source: bool,
 }
 
+/// All the commands of a group but the first are sent as one.
+#[derive(Clone, Copy, PartialEq)]
+enum Group {
+    Single,
+    Completions,
+    Glances,
+}
+
 impl Command {
-    pub(super) fn is_joined(&self, manner: Manner) -> bool {
-        manner.joins_keys && matches!(self.verb, Verb::Complete { .. })
+    fn group(&self, manner: Manner) -> Group {
+        match self.verb {
+            Verb::Complete { .. } if manner.joins_keys => Group::Completions,
+            Verb::Glance if manner.joins_keys => Group::Glances,
+            _ => Group::Single,
+        }
     }
 
     pub(super) fn to_redis(&self, manner: Manner) -> Cmd {
         let mut command = Cmd::with_capacity(9, self.key.prefix.len() + 192);
         match &self.verb {
             Verb::Claim(lease, trace) => {
-                let mut ttl = [0; 13];
                 // A century has 13 digits.
-                let _ = write!(&mut ttl[..], "{:013}", millis(lease.ttl));
+                let (mut ttl, mut left) = ([0; 13], millis(lease.ttl));
+                for digit in ttl.iter_mut().rev() {
+                    (*digit, left) = (b'0' + (left % 10) as u8, left / 10);
+                }
                 let claim = Joined([b"C", &lease.owner, &ttl, NO_EARLIER_TRACE, trace]);
                 command.arg((
                     "SET",
@@ -86,7 +100,7 @@ impl Command {
                     millis(lease.length) + millis(lease.ttl),
                 ))
             }
-            Verb::Complete { .. } => return complete(&[self], manner),
+            Verb::Complete { .. } => return complete([self].into_iter(), 1, manner),
             Verb::Act(action, lease, trace) => (command.arg(script(CLAIMS, &CLAIMS_HASH, manner)))
                 .arg((
                     1,
@@ -100,47 +114,57 @@ impl Command {
             Verb::Ask(action) => {
                 command.arg(script(CLAIMS, &CLAIMS_HASH, manner)).arg((1, &self.key, action))
             }
-            Verb::Get => command.arg(("GET", &self.key)),
+            Verb::Get | Verb::Glance => command.arg(("GET", &self.key)),
             Verb::Set(value, ttl_ms) => command.arg(("SET", &self.key, &value[..], "PX", ttl_ms)),
         };
         command
     }
 }
 
-/// The commands in order, but for the joined ones, which come last as one.
+/// The single commands in order, and then one for each other group.
 pub(super) fn pipeline(commands: &[Command], manner: Manner) -> Pipeline {
-    let mut pipeline = Pipeline::with_capacity(commands.len());
-    for command in commands.iter().filter(|command| !command.is_joined(manner)) {
-        pipeline.add_command(command.to_redis(manner));
+    let of = |group| commands.iter().filter(move |command| command.group(manner) == group);
+    let mut pipeline = Pipeline::with_capacity(of(Group::Single).count() + 2);
+    of(Group::Single).for_each(|command| _ = pipeline.add_command(command.to_redis(manner)));
+    if let count @ 1.. = of(Group::Completions).count() {
+        pipeline.add_command(complete(of(Group::Completions), count, manner));
     }
-    let joined: Vec<_> = commands.iter().filter(|command| command.is_joined(manner)).collect();
-    if !joined.is_empty() {
-        pipeline.add_command(complete(&joined, manner));
+    if let count @ 1.. = of(Group::Glances).count() {
+        let mut get = Cmd::with_capacity(1 + count, 96 * count);
+        of(Group::Glances).fold(get.arg("MGET"), |get, command| get.arg(&command.key));
+        pipeline.add_command(get);
     }
     pipeline
 }
 
-/// A reply for each command of [`pipeline`].
+/// A reply for each command of [`pipeline`]. A group's error goes to all its commands.
 pub(super) fn replies(commands: &[Command], manner: Manner, mut values: Vec<Value>) -> Vec<Value> {
-    let has_joined = commands.iter().any(|command| command.is_joined(manner));
-    let Some(last) = values.pop_if(|_| has_joined) else {
-        return values;
+    let mut take = |group| match values
+        .pop_if(|_| commands.iter().any(|command| command.group(manner) == group))
+    {
+        Some(Value::Array(replies)) => (replies.into_iter(), Value::Nil),
+        error => (Vec::new().into_iter(), error.unwrap_or_default()),
     };
-    let (mut values, mut joined) =
-        (values.into_iter(), last.as_sequence().unwrap_or_default().iter());
-    let reply = |command: &Command| match command.is_joined(manner) {
-        true => joined.next().unwrap_or(&last).clone(),
-        false => values.next().unwrap_or_default(),
+    let (glances, completions) = (take(Group::Glances), take(Group::Completions));
+    if values.len() == commands.len() {
+        return values;
+    }
+    let mut groups = [(values.into_iter(), Value::Nil), completions, glances];
+    let reply = |command: &Command| {
+        let (replies, error) = &mut groups[command.group(manner) as usize];
+        replies.next().unwrap_or_else(|| error.clone())
     };
     commands.iter().map(reply).collect()
 }
 
-fn complete(all: &[&Command], manner: Manner) -> Cmd {
-    let mut call = Cmd::with_capacity(3 + 4 * all.len(), 512 * all.len());
-    call.arg(script(COMPLETE, &COMPLETE_HASH, manner)).arg(all.len());
-    for command in all {
-        call.arg(&command.key);
-    }
+fn complete<'a>(
+    all: impl Iterator<Item = &'a Command> + Clone,
+    count: usize,
+    manner: Manner,
+) -> Cmd {
+    let mut call = Cmd::with_capacity(3 + 4 * count, 640 * count);
+    call.arg(script(COMPLETE, &COMPLETE_HASH, manner)).arg(count);
+    all.clone().fold(&mut call, |call, command| call.arg(&command.key));
     for command in all {
         if let Verb::Complete { owner, kind, value, ttl_ms } = &command.verb {
             call.arg((Joined([b"C", owner]), Joined([&[*kind], value]), ttl_ms));

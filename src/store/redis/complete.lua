@@ -1,14 +1,15 @@
--- For each key, ARGV has "C" and the owner, "R" and the record, and the TTL in milliseconds.
--- Returns for each whether the record is stored.
--- A missing key, as after a restart, takes the record too: nobody else has claimed it.
-local values, stored = redis.call('MGET', unpack(KEYS)), {}
-for i, key in ipairs(KEYS) do
-  local value, owner, record, ttl = values[i], unpack(ARGV, 3 * i - 2, 3 * i)
-  if not value or value:sub(1, 17) == owner then
-    redis.call('SET', key, record, 'PX', ttl)
-    stored[i] = 1
+-- For each key, ARGV has "C" and the owner, the value that replaces that claim, and its TTL in
+-- milliseconds. Returns for each whether the value is stored.
+-- A missing key, as after a restart, takes it too: nobody else has claimed it.
+local call, sub, keys, args = redis.call, string.sub, KEYS, ARGV
+local values = call('MGET', unpack(keys))
+for i = 1, #keys do
+  local value, at = values[i], 3 * i
+  if not value or sub(value, 1, 17) == args[at - 2] then
+    call('SET', keys[i], args[at - 1], 'PX', args[at])
+    values[i] = 1
   else
-    stored[i] = value == record and 1 or 0
+    values[i] = value == args[at - 1] and 1 or 0
   end
 end
-return stored
+return values

@@ -61,7 +61,8 @@ impl Node {
         command: Command,
         size: usize,
     ) -> Result<Value, Error> {
-        if size > LARGE {
+        let alone = self.batches.if_quiet();
+        if size > LARGE || alone.is_some() {
             return Ok(Box::pin(self.send(&[command], size)).await?.pop().unwrap_or_default());
         }
         self.batches.run(command, false, |batch| Arc::clone(self).send_batch(batch)).await

@@ -84,10 +84,12 @@ fn read_large(value: &[u8]) -> Option<([u8; 16], usize)> {
 
 impl LeaseServer for Redis {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        let trace = Bytes::copy_from_slice(trace);
-        let mut reply = self.run(lease.id, Verb::Claim(*lease, trace.clone())).await?;
+        let mut reply = self.run(lease.id, Verb::Claim(*lease, trace.into())).await?;
         if matches!(&reply, Value::BulkString(value) if value.starts_with(b"C")) {
-            reply = Box::pin(self.run(lease.id, Verb::Act("take", *lease, trace))).await?;
+            reply = Box::pin(
+                self.run(lease.id, Verb::Act("take", *lease, Bytes::copy_from_slice(trace))),
+            )
+            .await?;
         }
         let value = match reply {
             Value::Nil => return Ok(LeaseStatus::Won),
@@ -102,6 +104,19 @@ impl LeaseServer for Redis {
             [b'C', ..] => Ok(LeaseStatus::Interrupted(value.slice(CLAIM_HEADER..))),
             value => Ok(LeaseStatus::Large(read_large(value).ok_or(Error::Damaged)?.1)),
         }
+    }
+
+    async fn quick_record(&self, id: RecordId) -> Result<Option<Bytes>, Error> {
+        Ok(match self.run(id, Verb::Glance).await? {
+            Value::BulkString(value) if value.starts_with(b"R") => {
+                Some(Bytes::from(value).slice(1..))
+            }
+            _ => None,
+        })
+    }
+
+    fn keeps_time(&self) -> bool {
+        true
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl: Duration) -> Result<bool, Error> {

@@ -1,16 +1,7 @@
 //! The lease commands on any SQL database. They run on the store's own thread and connections, so
 //! that no handler can starve them, and those of all workers share a round trip and a commit.
 
-use std::{
-    any::Any,
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-    time::Duration,
-};
+use std::{any::Any, io, sync::Arc, thread, time::Duration};
 
 use bytes::Bytes;
 use sqlx::Pool;
@@ -30,15 +21,11 @@ use crate::store::{
     transfer::LARGE,
 };
 
-/// After this many replays in a row the next claim is likely one too, and a plain read settles it.
-const RUN_OF_REPLAYS: usize = 8;
-
 pub(super) struct Sql {
     pub(super) statements: Arc<Statements>,
     /// The app's pool, where `Tx` can use it.
     pub(super) transactions: Option<Box<dyn Any + Send + Sync>>,
     description: String,
-    replays_in_a_row: AtomicUsize,
     reads: Lane<Change>,
     receipts: Lane<Change>,
     inserts: Lane<Insert>,
@@ -70,7 +57,6 @@ impl Sql {
             statements,
             transactions: None,
             description,
-            replays_in_a_row: AtomicUsize::new(0),
             reads: Lane::start(&shared, at_once, &mut tasks),
             receipts: Lane::start(&shared, gathering, &mut tasks),
             inserts: Lane::start(&shared, gathering, &mut tasks),
@@ -129,17 +115,13 @@ impl Sql {
 
 impl LeaseServer for Sql {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        let (id, replays) = (lease.id, self.replays_in_a_row.load(Relaxed));
-        let mut row = None;
-        if self.statements.dialect.has_one_writer || replays >= RUN_OF_REPLAYS {
+        let (id, mut row) = (lease.id, None);
+        if self.statements.dialect.has_one_writer {
             row = self.read(id, true).await?;
         }
         if row.is_none() {
             row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
         }
-        let is_replay = row.as_ref().is_some_and(|row| row.state == RowState::Recorded);
-        self.replays_in_a_row
-            .store(if is_replay { RUN_OF_REPLAYS.min(replays + 1) } else { 0 }, Relaxed);
 
         if row.as_ref().is_some_and(|row| matches!(row.state, RowState::Expired | RowState::Lapsed))
         {
@@ -166,6 +148,14 @@ impl LeaseServer for Sql {
         }
         // Otherwise another holder has come and gone in between, and the caller asks again.
         Ok(row.map_or(LeaseStatus::Busy, |row| row.status_for(lease)))
+    }
+
+    async fn quick_record(&self, id: RecordId) -> Result<Option<Bytes>, Error> {
+        Ok(self
+            .read(id, true)
+            .await?
+            .filter(|row| row.state == RowState::Recorded)
+            .and_then(|row| row.data))
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl: Duration) -> Result<bool, Error> {
