@@ -60,6 +60,8 @@ pub use crate::{
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/guarantees.md")]
+    struct Guarantees;
     #[doc = include_str!("../docs/placement.md")]
     struct Placement;
     #[doc = include_str!("../docs/settings.md")]
