@@ -30,7 +30,9 @@ async fn take_at_most_twice_their_size(backend: Backend) {
     };
     tokio::join!(join_all((0..COUNT).map(order)), release);
     println!("peak: {} MB", server.peak_memory() / 1_000_000);
-    assert!(server.peak_memory() <= 2 * COUNT * SIZE, "{}", server.peak_memory());
+    // The memory store's records are in the process too, beside the copy in actix's write buffers.
+    let stored = if backend.place.starts_with("memory") { COUNT * SIZE } else { 0 };
+    assert!(server.peak_memory() <= 2 * COUNT * SIZE + stored, "{}", server.peak_memory());
 }
 
 #[cfg(any(feature = "redis", feature = "postgres"))]
