@@ -14,9 +14,13 @@ use support::{builder, call, keyed, print_load};
 
 const TABLES: &str = "
     DROP TABLE IF EXISTS bench_orders; DROP TABLE IF EXISTS bench_keys; DROP TABLE IF EXISTS idempotency_records;
+    DROP TABLE IF EXISTS bench_claims;
+    CREATE TABLE bench_claims (name varchar(255) PRIMARY KEY, response text);
     CREATE TABLE bench_orders (item text);
     CREATE TABLE bench_keys (name varchar(255) PRIMARY KEY, response text)";
 const ROUNDS: usize = 5;
+/// How many at once, and how many keys in a round.
+const LOADS: [(usize, usize); 2] = [(1, 300), (32, 3000)];
 
 fn response() -> String {
     "x".repeat(280)
@@ -78,12 +82,13 @@ macro_rules! routes {
             HttpResponse::Created().body(body)
         }
 
-        /// The least that any receipt costs: the work and one statement that is not prepared, with no claim.
+        /// The least that any receipt costs: the work, and one statement that is not prepared and ends a
+        /// claim. The claims are made beforehand, and are not timed.
         async fn floor(request: HttpRequest, item: String, pool: web::Data<Pool<$database>>) -> HttpResponse {
-            let key = hex::encode(request.headers().get("idempotency-key").unwrap());
+            let key = request.headers().get("idempotency-key").unwrap().to_str().unwrap();
             let mut tx = pool.begin_with($begin).await.unwrap();
             sqlx::query(WORK).bind(item).execute(&mut *tx).await.unwrap();
-            let record = format!("INSERT INTO bench_keys VALUES ('{key}', '{}')", response());
+            let record = format!("UPDATE bench_claims SET response = '{}' WHERE name = '{key}'", response());
             sqlx::raw_sql(AssertSqlSafe(record)).execute(&mut *tx).await.unwrap();
             tx.commit().await.unwrap();
             HttpResponse::Created().body(response())
@@ -91,6 +96,13 @@ macro_rules! routes {
 
         let pool = Pool::<$database>::connect($url).await.unwrap();
         sqlx::raw_sql(TABLES).execute(&pool).await.unwrap();
+        for (concurrency, keys) in LOADS {
+            for round in 0..ROUNDS {
+                let rows = Vec::from_iter((0..keys).map(|n| format!("('{concurrency}-{round}-{n}')")));
+                let claims = format!("INSERT INTO bench_claims (name) VALUES {}", rows.join(", "));
+                sqlx::raw_sql(AssertSqlSafe(claims)).execute(&pool).await.unwrap();
+            }
+        }
         let data = web::Data::new(pool.clone());
         (pool, [web::to(by_hand), web::to(floor), web::to(with_receipt)].map(|route| route.app_data(data.clone())))
     }};
@@ -133,7 +145,7 @@ async fn main() {
         .service(marked("/receipt").route(with_receipt));
     let app = init_service(app.service(marked("/tx").post(with_tx))).await;
 
-    for (concurrency, keys) in [(1, 300), (32, 3000)] {
+    for (concurrency, keys) in LOADS {
         let mut ratios = std::collections::BTreeMap::<_, Vec<f64>>::new();
         for (round, load) in (0..ROUNDS).flat_map(|round| [(round, "first"), (round, "replay")]) {
             let rate = async |path| {

@@ -17,7 +17,7 @@ use crate::{
     },
     operation::limit::within_limit,
     problem::Cause,
-    store::{self, StoreFuture, sql::postgres, transfer::CALL_LIMIT},
+    store::{self, StoreFuture, sql::postgres::transaction, transfer::CALL_LIMIT},
 };
 
 /// Extracts a transaction that commits together with the response's record. A kill at any instant
@@ -60,7 +60,8 @@ impl Tx {
         context: Option<Rc<RequestContext>>,
         request: HttpRequest,
     ) -> Result<Self, Error> {
-        let pool = context.as_ref().and_then(|context| postgres::pool_of(&*context.settings.store));
+        let pool =
+            context.as_ref().and_then(|context| transaction::pool_of(&*context.settings.store));
         let (Some(pool), Some(context)) = (pool.cloned(), context) else {
             return Err(misuse(
                 "Tx",
@@ -127,7 +128,7 @@ impl fmt::Debug for Tx {
 
 impl Transaction for PgTransaction<'static> {
     fn commit<'a>(self: Box<Self>, completion: Option<Completion<'a>>) -> StoreFuture<'a, ()> {
-        Box::pin(postgres::commit(*self, completion))
+        Box::pin(transaction::commit(*self, completion))
     }
 
     fn roll_back(self: Box<Self>) -> StoreFuture<'static, ()> {

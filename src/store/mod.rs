@@ -51,7 +51,7 @@ pub use self::redis::RedisStore;
 #[cfg(feature = "mysql")]
 pub use self::sql::mysql::MySqlStore;
 #[cfg(feature = "postgres")]
-pub use self::sql::postgres::PostgresStore;
+pub use self::sql::postgres::store::PostgresStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::sqlite::SqliteStore;
 pub use self::{

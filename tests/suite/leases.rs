@@ -42,8 +42,9 @@ async fn through_proxy(
     is_due: impl Fn() -> bool + Send + Sync + 'static,
 ) -> Server {
     let address = Service::of(backend).address;
-    // The claim's TTL of a day, as Redis gets it, and its statement in SQL.
-    let marks: [&[u8]; 2] = [b"0000086400000", b"WITH asked"];
+    // The claim's TTL of a day, as Redis gets it; its statement for MySQL; an array of bigints for Postgres.
+    let marks: [&[u8]; 3] =
+        [b"0000086400000", b"AS standing", &[0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 20]];
     let marks = marks.map(<[u8]>::to_vec);
     let is_claim =
         move |bytes: &[u8]| marks.iter().any(|mark| bytes.windows(mark.len()).any(|w| w == mark));

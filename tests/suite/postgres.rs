@@ -177,6 +177,44 @@ async fn a_pool_of_two_serves_fifty_at_once() {
 }
 
 #[actix_web::test]
+async fn claims_do_not_conflict_where_serializable_is_the_default() {
+    let server = Service::postgres(&["default_transaction_isolation=serializable"]).await;
+    let backend = Backend::at(server.postgres_url(), Arc::new(server)).await;
+    let shops = [backend.process(&[]).await, backend.process(&[]).await];
+    let call = |index: usize| shops[index % 2].order(&(index / 2).to_string()).into_future();
+    assert!(join_all((0..200).map(call)).await.iter().all(|reply| reply.status == 201));
+    assert_eq!(shops[0].runs().await + shops[1].runs().await, 100);
+    assert!(!Service::of(&backend).log().contains("could not serialize"));
+}
+
+#[actix_web::test]
+async fn a_table_that_was_small_is_not_read_whole_once_it_has_grown() {
+    let server = Service::postgres(&["autovacuum=off"]).await;
+    let Backend { store, place, .. } = &Backend::at(server.postgres_url(), Arc::new(server)).await;
+    let admin = PgPoolOptions::new().max_connections(1).connect(place).await.unwrap();
+    let run = async |sql| sqlx::raw_sql(sql).execute(&admin).await.unwrap();
+    let look = async |times| {
+        for _ in 0..times {
+            assert_eq!(store.peek(RecordId::from([7; 32])).await.unwrap(), None);
+        }
+    };
+    run("INSERT INTO idempotency_records (id, expires_at, data) VALUES ('', 'infinity', ''); ANALYZE").await;
+    look(20).await;
+    run("INSERT INTO idempotency_records (id, expires_at, data)
+         SELECT sha256(int4send(n)), 'infinity', '' FROM generate_series(1, 2000) n")
+    .await;
+    look(1000).await;
+
+    // A session reports its counts when it ends.
+    run("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+         WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()")
+    .await;
+    let scans = "SELECT seq_scan FROM pg_stat_user_tables WHERE relname = 'idempotency_records'";
+    let scans: i64 = sqlx::query_scalar(scans).fetch_one(&admin).await.unwrap();
+    assert!((20..500).contains(&scans), "{scans}");
+}
+
+#[actix_web::test]
 async fn many_processes_create_the_table_at_once() {
     let server = Service::postgres(&[]).await;
     let pool = PgPool::connect(&server.postgres_url()).await.unwrap();
@@ -368,7 +406,7 @@ async fn a_handler_may_change_its_search_path_and_its_role() {
     let store = PostgresStore::in_schema(pool.clone(), "Odd \"name\"; --").await.unwrap();
     assert!(store.describe().ends_with(r#"table "Odd ""name""; --".idempotency_records"#));
     let grants = r#"CREATE ROLE tenant; GRANT USAGE ON SCHEMA "Odd ""name""; --" TO tenant;
-        GRANT SELECT, UPDATE ON idempotency_records, "Odd ""name""; --".idempotency_records TO tenant"#;
+        GRANT SELECT, INSERT, UPDATE ON idempotency_records, "Odd ""name""; --".idempotency_records TO tenant"#;
     sqlx::raw_sql(grants).execute(&pool).await.unwrap();
     for shop in &[backend.shop(), Server::shop(shop::builder().store(store), Spelling::Data)] {
         for (key, setting) in [("path", "search_path = elsewhere"), ("role", "ROLE tenant")] {

@@ -118,7 +118,10 @@ impl<S: LeaseServer> LeaseStore<S> {
 impl<S: LeaseServer> Store for LeaseStore<S> {
     fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
         match self.kept() {
-            Ok(kept) if kept.replays_in_a_row.load(Relaxed) >= RUN_OF_REPLAYS => {
+            Ok(kept)
+                if self.server.reads_first()
+                    || kept.replays_in_a_row.load(Relaxed) >= RUN_OF_REPLAYS =>
+            {
                 Box::pin(async move {
                     match twice(&*self.server, 0, || self.server.quick_record(id)).await? {
                         Some(record) => Ok(Claim::Recorded(record)),

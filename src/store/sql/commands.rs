@@ -39,8 +39,7 @@ impl Command for Insert {
             batch.into_iter().map(|Self(lease, trace)| (lease, trace)).collect();
         // One order of locks, so that batches cannot deadlock.
         claims.sort_by_key(|(lease, _)| lease.id);
-        let sql = statements.batch(&[&statements.insert(&claims)], &ids, true);
-        Ok(rows_of(&ids, D::query(connection, sql, None).await?))
+        Ok(rows_of(&ids, D::claim(connection, statements, &claims).await?))
     }
 }
 
@@ -56,14 +55,11 @@ impl Command for Change {
         batch.sort_by_key(|change| change.id);
         let writes: Vec<_> = batch.iter().filter_map(|change| change.sql.as_deref()).collect();
         let has_data = batch.iter().any(|change| change.wants_data);
-        let (sql, parameter) =
-            match writes.is_empty().then(|| statements.read_many(has_data)).flatten() {
-                Some(sql) => {
-                    (sql, Some(ids.iter().flat_map(RecordId::as_bytes).copied().collect()))
-                }
-                None => (statements.batch(&writes, &ids, has_data), None),
-            };
-        Ok(rows_of(&ids, D::query(connection, sql, parameter).await?))
+        let output = match writes.is_empty() {
+            true => D::read(connection, statements, &ids, has_data).await?,
+            false => D::query(connection, statements.change(&writes, &ids, has_data), None).await?,
+        };
+        Ok(rows_of(&ids, output))
     }
 }
 

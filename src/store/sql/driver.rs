@@ -6,6 +6,7 @@ use bytes::Bytes;
 use sqlx::{Connection, Database, Pool, pool::PoolOptions};
 use tokio::time::timeout;
 
+use super::statements::Statements;
 use crate::store::{
     error::Error,
     id::RecordId,
@@ -21,6 +22,28 @@ pub(super) trait Driver: Database {
         sql: String,
         bytes: Option<Bytes>,
     ) -> impl Future<Output = sqlx::Result<Output>> + Send;
+
+    /// Makes the rows that are missing, with these traces. Gives the rows, whoever's they are.
+    fn claim(
+        connection: &mut Self::Connection,
+        statements: &Statements,
+        claims: &[(Lease, Bytes)],
+    ) -> impl Future<Output = sqlx::Result<Output>> + Send {
+        Self::query(connection, statements.claim(claims), None)
+    }
+
+    fn read(
+        connection: &mut Self::Connection,
+        statements: &Statements,
+        ids: &[RecordId],
+        has_data: bool,
+    ) -> impl Future<Output = sqlx::Result<Output>> + Send {
+        Self::query(connection, statements.read(ids, has_data), None)
+    }
+
+    fn forget_plans(_: &mut Self::Connection) -> impl Future<Output = sqlx::Result<()>> + Send {
+        async { Ok(()) }
+    }
 }
 
 /// Tries one connection first, since a pool would go on trying and then hide the cause. The error
@@ -96,6 +119,11 @@ impl Row {
         self.is_owned_by(lease) && matches!(self.state, RowState::Recorded | RowState::Expired)
     }
 
+    /// Its record, if that is live and was read.
+    pub(super) fn into_record(self) -> Option<Bytes> {
+        self.data.filter(|_| self.state == RowState::Recorded)
+    }
+
     pub(super) fn status_for(self, lease: &Lease) -> LeaseStatus {
         match self.state {
             RowState::Recorded => {
@@ -110,39 +138,44 @@ impl Row {
     }
 }
 
-/// `Driver::query`. As a generic function it would need a dozen bounds.
-macro_rules! query_method {
-    () => {
-        async fn query(
-            connection: &mut Self::Connection,
-            sql: String,
-            bytes: Option<bytes::Bytes>,
-        ) -> sqlx::Result<super::driver::Output> {
+/// Runs a query to its end, and makes an `Output` of it. As a generic function it would need a dozen
+/// bounds.
+macro_rules! output_of {
+    ($connection:expr, $query:expr) => {
+        async {
             use futures_util::TryStreamExt;
-            use sqlx::{AssertSqlSafe, Either, Executor, Row};
+            use sqlx::{Either, Executor, Row};
 
-            let mut results = match bytes {
-                Some(bytes) => {
-                    connection.fetch_many(sqlx::query(AssertSqlSafe(sql)).bind(&bytes[..]))
-                }
-                None => connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))),
-            };
-            let mut output = super::driver::Output::default();
+            let mut results = $connection.fetch_many($query);
+            let mut output = $crate::store::sql::driver::Output::default();
             while let Some(result) = results.try_next().await? {
                 match result {
                     Either::Left(done) => output.changed += done.rows_affected(),
-                    Either::Right(row) => output.rows.push(super::driver::Row::new((
-                        row.try_get_unchecked(0)?,
-                        row.try_get_unchecked(1)?,
-                        row.try_get_unchecked(2)?,
-                        row.try_get_unchecked(3)?,
-                        row.try_get_unchecked(4)?,
-                        row.try_get_unchecked(5)?,
-                    ))?),
+                    Either::Right(row) => {
+                        output.rows.push($crate::store::sql::driver::Row::new((
+                            row.try_get_unchecked(0)?,
+                            row.try_get_unchecked(1)?,
+                            row.try_get_unchecked(2)?,
+                            row.try_get_unchecked(3)?,
+                            row.try_get_unchecked(4)?,
+                            row.try_get_unchecked(5)?,
+                        ))?)
+                    }
                 }
             }
-            Ok(output)
+            sqlx::Result::Ok(output)
+        }
+    };
+    ($connection:expr, $sql:expr, $bytes:expr) => {
+        async {
+            use $crate::store::sql::driver::output_of;
+
+            let sql = sqlx::AssertSqlSafe($sql);
+            match $bytes {
+                Some(bytes) => output_of!($connection, sqlx::query(sql).bind(&bytes[..])).await,
+                None => output_of!($connection, sqlx::raw_sql(sql)).await,
+            }
         }
     };
 }
-pub(super) use query_method;
+pub(super) use output_of;

@@ -18,7 +18,11 @@ use crate::store::{
 
 /// Handing a connection back costs a round trip, so a busy lane keeps it.
 const KEEP_CONNECTION: Duration = Duration::from_secs(1);
-const GATHERING: Duration = Duration::from_millis(1);
+/// Until the timer's next tick, which is at most a millisecond away.
+const GATHERING: Duration = Duration::from_micros(1);
+/// After this many batches, statements are prepared again. A plan that was made for a small table
+/// reads all of it, however it has grown.
+const PLAN_LIFE: u32 = 256;
 const GIVE_UP_CONNECTION: Duration = Duration::from_secs(30);
 
 /// A kind of command.
@@ -87,7 +91,7 @@ async fn work<D: Driver, C: Command>(
     queue: Arc<Queue<C>>,
     gathers: bool,
 ) {
-    let mut kept: Option<PoolConnection<D>> = None;
+    let (mut kept, mut plan_age) = (None::<PoolConnection<D>>, 0);
     loop {
         let (mut batch, is_kept) = (Vec::new(), kept.is_some());
         let next = async {
@@ -126,25 +130,28 @@ async fn work<D: Driver, C: Command>(
         };
         let limit = connections.statements.dialect.time_limit
             + time_for(commands.iter().map(C::size).sum());
-        callers.answer(
-            match timeout(limit, C::send::<D>(&mut connection, &connections.statements, commands))
-                .await
-            {
-                Ok(Ok(replies)) => {
-                    kept = Some(connection);
-                    Ok(replies)
-                }
-                Ok(Err(error)) => {
-                    // It may be inside a transaction.
-                    connection.close_on_drop();
-                    Err(Error::unavailable(error))
-                }
-                Err(_) => {
-                    tokio::spawn(wait_out(connection));
-                    Err(Error::TimedOut)
-                }
-            },
-        );
+        plan_age = (plan_age + 1) % PLAN_LIFE;
+        let send = async {
+            if plan_age == 0 {
+                D::forget_plans(&mut connection).await?;
+            }
+            C::send::<D>(&mut connection, &connections.statements, commands).await
+        };
+        callers.answer(match timeout(limit, send).await {
+            Ok(Ok(replies)) => {
+                kept = Some(connection);
+                Ok(replies)
+            }
+            Ok(Err(error)) => {
+                // It may be inside a transaction.
+                connection.close_on_drop();
+                Err(Error::unavailable(error))
+            }
+            Err(_) => {
+                tokio::spawn(wait_out(connection));
+                Err(Error::TimedOut)
+            }
+        });
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use sqlx::{Executor, MySql, MySqlPool, mysql::MySqlPoolOptions};
+use bytes::Bytes;
+use sqlx::{Executor, MySql, MySqlConnection, MySqlPool, mysql::MySqlPoolOptions};
 
 use super::{
-    driver::{Driver, connect, query_method},
+    driver::{Driver, Output, connect, output_of},
     server::Sql,
     statements::{Dialect, LOST, Statements},
 };
@@ -32,7 +33,7 @@ const DIALECT: Dialect = Dialect {
     rows: ["SELECT ", " UNION ALL SELECT ", ""],
     // An update cannot fail for want of a row. An overflow is an error in every `sql_mode`,
     // which quotes its expression.
-    receipt: |statements, lease, record, expiry| {
+    receipt: |statements, lease, record, ttl| {
         format!(
             "INSERT INTO {table} (id, expires_at, data) SELECT {}, {expiry}, {record} \
              FROM (SELECT 1 - COUNT(*) AS lost FROM {table} WHERE {} FOR UPDATE) AS claim \
@@ -41,10 +42,12 @@ const DIALECT: Dialect = Dialect {
              lease_until = NULL, earlier_expiry = NULL",
             statements.bytes(lease.id.as_bytes()),
             statements.held_by(lease),
+            expiry = statements.after(ttl),
             table = statements.table
         )
     },
-    read_many: None,
+    #[cfg(feature = "postgres")]
+    prepares: false,
     has_one_writer: false,
     time_limit: ROUND_TRIP_LIMIT,
 };
@@ -113,5 +116,11 @@ impl Store for MySqlStore {
 }
 
 impl Driver for MySql {
-    query_method!();
+    async fn query(
+        connection: &mut MySqlConnection,
+        sql: String,
+        bytes: Option<Bytes>,
+    ) -> sqlx::Result<Output> {
+        output_of!(connection, sql, bytes).await
+    }
 }

@@ -115,14 +115,9 @@ impl Sql {
 
 impl LeaseServer for Sql {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        let (id, mut row) = (lease.id, None);
-        if self.statements.dialect.has_one_writer {
-            row = self.read(id, true).await?;
-        }
-        if row.is_none() {
-            row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
-        }
-
+        let (id, insert) =
+            (lease.id, || self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))));
+        let mut row = insert().await?;
         if row.as_ref().is_some_and(|row| matches!(row.state, RowState::Expired | RowState::Lapsed))
         {
             if row.as_ref().is_some_and(|row| row.state == RowState::Lapsed)
@@ -133,7 +128,7 @@ impl LeaseServer for Sql {
             let sql = Some(self.statements.take_over(lease, trace));
             row = self.changes.run(Change { id, sql, wants_data: true }).await?;
             if row.is_none() {
-                row = self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))).await?;
+                row = insert().await?;
             }
         }
         if let Some(row) = row.as_mut().filter(|row| {
@@ -151,27 +146,22 @@ impl LeaseServer for Sql {
     }
 
     async fn quick_record(&self, id: RecordId) -> Result<Option<Bytes>, Error> {
-        Ok(self
-            .read(id, true)
-            .await?
-            .filter(|row| row.state == RowState::Recorded)
-            .and_then(|row| row.data))
+        Ok(self.read(id, true).await?.and_then(Row::into_record))
+    }
+
+    fn reads_first(&self) -> bool {
+        self.statements.dialect.has_one_writer
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl: Duration) -> Result<bool, Error> {
-        let (claim, expiry) = (self.statements.held_by(lease), self.statements.after(ttl));
         let row = self
-            .write(lease.id, record, |record| self.statements.complete(&claim, record, &expiry))
+            .write(lease.id, record, |record| self.statements.complete(lease, record, ttl))
             .await?;
         Ok(row.is_some_and(|row| row.is_record_of(lease)))
     }
 
     async fn fetch(&self, id: RecordId, size: usize) -> Result<Option<Bytes>, Error> {
-        Ok(self
-            .read_whole(id, size)
-            .await?
-            .filter(|row| row.state == RowState::Recorded)
-            .and_then(|row| row.data))
+        Ok(self.read_whole(id, size).await?.and_then(Row::into_record))
     }
 
     async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
@@ -245,12 +235,7 @@ impl Receipts for Sql {
     fn writer(&self, lease: Lease, ttl: Duration) -> ReceiptWriter {
         let statements = Arc::clone(&self.statements);
         Box::new(move |record| {
-            (statements.dialect.receipt)(
-                &statements,
-                &lease,
-                &statements.bytes(record),
-                &statements.after(ttl),
-            )
+            (statements.dialect.receipt)(&statements, &lease, &statements.bytes(record), ttl)
         })
     }
 

@@ -2,14 +2,15 @@
 
 use std::{path::Path, time::Duration};
 
+use bytes::Bytes;
 use sqlx::{
-    Sqlite, SqlitePool,
+    Sqlite, SqliteConnection, SqlitePool,
     sqlite::{SqliteConnectOptions, SqliteSynchronous},
 };
 use tokio::time::{Instant, sleep};
 
 use super::{
-    driver::{Driver, connect, query_method},
+    driver::{Driver, Output, connect, output_of},
     server::Sql,
     statements::{Dialect, LOST, Statements},
 };
@@ -21,6 +22,8 @@ use crate::store::{
 
 /// How long another writer is waited for.
 const BUSY_LIMIT: Duration = Duration::from_secs(15);
+/// SQLite's own pauses grow to 100 ms, in which the handlers run out of claimed requests.
+const BUSY_PAUSE: Duration = Duration::from_millis(1);
 const SQLITE_BUSY: u32 = 5;
 
 const DIALECT: Dialect = Dialect {
@@ -34,7 +37,7 @@ const DIALECT: Dialect = Dialect {
     insert: ["INSERT OR IGNORE", ""],
     rows: ["VALUES (", "), (", ")"],
     // An update cannot fail for want of a row. A path that is not one is an error that quotes it.
-    receipt: |statements, lease, record, expiry| {
+    receipt: |statements, lease, record, ttl| {
         format!(
             "INSERT INTO {table} (id, expires_at, data) SELECT {}, {expiry}, {record} \
              WHERE json_extract('1', (SELECT CASE count(*) WHEN 1 THEN '$' ELSE '{LOST}' END FROM {table} WHERE {})) \
@@ -42,10 +45,12 @@ const DIALECT: Dialect = Dialect {
              lease_until = NULL, earlier_expiry = NULL",
             statements.bytes(lease.id.as_bytes()),
             statements.held_by(lease),
+            expiry = statements.after(ttl),
             table = statements.table
         )
     },
-    read_many: None,
+    #[cfg(feature = "postgres")]
+    prepares: false,
     has_one_writer: true,
     time_limit: BUSY_LIMIT,
 };
@@ -83,7 +88,9 @@ impl SqliteStore {
         let name = format!("the SQLite store in {}", path.display());
         let options = (SqliteConnectOptions::new().filename(path).create_if_missing(true))
             .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(BUSY_LIMIT);
+            .busy_timeout(BUSY_LIMIT)
+            // Once it is open. `wait_if_busy` takes over.
+            .pragma("busy_timeout", "0");
         let pool = connect(Default::default(), Ok(options), &name).await?;
         prepare(&pool).await.map_err(|error| Error::unavailable(format!("{name}: {error}")))?;
         let statements = Statements { dialect: &DIALECT, table: "idempotency_records".to_owned() };
@@ -99,17 +106,23 @@ impl SqliteStore {
 }
 
 async fn prepare(pool: &SqlitePool) -> sqlx::Result<()> {
-    let started = Instant::now();
-    // SQLite does not wait for the lock that this needs.
-    while let Err(error) = sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(pool).await {
-        let code = error.as_database_error().and_then(|error| error.code()?.parse::<u32>().ok());
-        if code.is_none_or(|code| code & 0xff != SQLITE_BUSY) || started.elapsed() > BUSY_LIMIT {
-            return Err(error);
+    for sql in ["PRAGMA journal_mode = WAL", SqliteStore::SCHEMA] {
+        let started = Instant::now();
+        while let Err(error) = sqlx::raw_sql(sql).execute(pool).await {
+            wait_if_busy(error, started).await?;
         }
-        sleep(Duration::from_millis(rand::random_range(5..50))).await;
     }
-    sqlx::raw_sql(SqliteStore::SCHEMA).execute(pool).await?;
     pool.close().await;
+    Ok(())
+}
+
+/// A statement that got no lock has done nothing, and can be tried again after this.
+async fn wait_if_busy(error: sqlx::Error, started: Instant) -> sqlx::Result<()> {
+    let code = error.as_database_error().and_then(|error| error.code()?.parse::<u32>().ok());
+    if code.is_none_or(|code| code & 0xff != SQLITE_BUSY) || started.elapsed() > BUSY_LIMIT {
+        return Err(error);
+    }
+    sleep(rand::random_range(Duration::ZERO..BUSY_PAUSE)).await;
     Ok(())
 }
 
@@ -118,5 +131,17 @@ impl Store for SqliteStore {
 }
 
 impl Driver for Sqlite {
-    query_method!();
+    async fn query(
+        connection: &mut SqliteConnection,
+        sql: String,
+        bytes: Option<Bytes>,
+    ) -> sqlx::Result<Output> {
+        let started = Instant::now();
+        loop {
+            match output_of!(connection, &*sql, &bytes).await {
+                Err(error) => wait_if_busy(error, started).await?,
+                result => return result,
+            }
+        }
+    }
 }

@@ -13,6 +13,9 @@ pub(super) const SWEEP_BATCH: usize = 1000;
 /// What the error of a receipt's statement says.
 pub(super) const LOST: &str = "the_claim_is_lost_or_in_another_database";
 
+/// The columns of a table of claims.
+pub(super) const ASKED: &str = "(id, owner, lease_ms, life_ms, trace)";
+
 /// The words in which databases differ.
 pub(super) struct Dialect {
     /// The start of the statement, not of a slow handler's transaction.
@@ -30,12 +33,12 @@ pub(super) struct Dialect {
     pub(super) insert: [&'static str; 2],
     /// Before, between and after the rows of a table of literals.
     pub(super) rows: [&'static str; 3],
-    /// Ends a claim inside a handler's transaction, and fails if the row is not that claim. It gets the
-    /// record and its expiry as SQL.
-    pub(super) receipt: fn(&Statements, &Lease, &str, &str) -> String,
-    /// Reads the rows whose ids are in the parameter, end to end, given a `SELECT` of the row `wanted.id`.
-    /// Prepared, that costs a database far less than planning a list of literals.
-    pub(super) read_many: Option<fn(&str) -> String>,
+    /// Ends a claim inside a handler's transaction with a record for this long, and fails if the row
+    /// is not that claim. It gets the record as SQL.
+    pub(super) receipt: fn(&Statements, &Lease, &str, Duration) -> String,
+    /// Whether a batch of claims goes as a prepared statement.
+    #[cfg(feature = "postgres")]
+    pub(super) prepares: bool,
     /// Whether even a write that changes nothing waits for every other.
     pub(super) has_one_writer: bool,
     pub(super) time_limit: Duration,
@@ -70,15 +73,8 @@ impl Statements {
         format!("id = {id} AND owner = {owner} AND lease_until IS NOT NULL")
     }
 
-    /// Makes the rows that are missing. It locks none that is there, so a replay never waits.
-    pub(super) fn insert(&self, claims: &[(Lease, Bytes)]) -> String {
-        let Dialect {
-            now,
-            milliseconds,
-            insert: [insert, or_not],
-            rows: [before, between, after],
-            ..
-        } = self.dialect;
+    pub(super) fn claim(&self, claims: &[(Lease, Bytes)]) -> String {
+        let [before, between, after] = self.dialect.rows;
         let row = |(lease, trace): &(Lease, Bytes)| {
             let (id, owner, trace) =
                 (self.bytes(lease.id.as_bytes()), self.bytes(&lease.owner), self.bytes(trace));
@@ -88,12 +84,24 @@ impl Statements {
                 millis(lease.length) + millis(lease.ttl)
             )
         };
-        let (table, rows) = (&self.table, Vec::from_iter(claims.iter().map(row)).join(between));
+        let rows = Vec::from_iter(claims.iter().map(row)).join(between);
+        let asked = format!("WITH asked {ASKED} AS ({before}{rows}{after})");
+        let is_new = format!(
+            "(SELECT 1 FROM {} AS standing WHERE standing.id = asked.id) IS NULL",
+            self.table
+        );
+        let ids = Vec::from_iter(claims.iter().map(|(lease, _)| lease.id));
+        self.change(&[&self.insert(&asked, &is_new)], &ids, true)
+    }
+
+    /// Makes the rows of `asked` that are new. It locks none that is there, so a replay never waits.
+    pub(super) fn insert(&self, with: &str, is_new: &str) -> String {
+        let Dialect { now, milliseconds, insert: [insert, or_not], .. } = self.dialect;
         format!(
-            "{insert} INTO {table} (id, owner, lease_until, expires_at, data) \
-             WITH asked (id, owner, lease_ms, life_ms, trace) AS ({before}{rows}{after}) \
-             SELECT id, owner, {now} + lease_ms{milliseconds}, {now} + life_ms{milliseconds}, trace FROM asked \
-             WHERE (SELECT 1 FROM {table} AS standing WHERE standing.id = asked.id) IS NULL{or_not}"
+            "{insert} INTO {} (id, owner, lease_until, expires_at, data) {with} \
+             SELECT id, owner, {now} + lease_ms{milliseconds}, {now} + life_ms{milliseconds}, trace \
+             FROM asked WHERE {is_new}{or_not}",
+            self.table
         )
     }
 
@@ -114,11 +122,13 @@ impl Statements {
         )
     }
 
-    /// All three are SQL expressions.
-    pub(super) fn complete(&self, claim: &str, record: &str, expiry: &str) -> String {
+    /// `record` is an SQL expression.
+    pub(super) fn complete(&self, lease: &Lease, record: &str, ttl: Duration) -> String {
         format!(
-            "UPDATE {} SET data = {record}, expires_at = {expiry}, lease_until = NULL, earlier_expiry = NULL WHERE {claim}",
-            self.table
+            "UPDATE {} SET data = {record}, expires_at = {}, lease_until = NULL, earlier_expiry = NULL WHERE {}",
+            self.table,
+            self.after(ttl),
+            self.held_by(lease)
         )
     }
 
@@ -203,23 +213,13 @@ impl Statements {
     }
 
     /// Runs the changes in one transaction, and reads the rows as it leaves them.
-    pub(super) fn batch<'a>(
-        &self,
-        changes: &[&str],
-        ids: impl IntoIterator<Item = &'a RecordId>,
-        has_data: bool,
-    ) -> String {
-        let read = self.select(&self.ids(ids), &small_data(has_data));
+    pub(super) fn change(&self, changes: &[&str], ids: &[RecordId], has_data: bool) -> String {
         let [begin, commit] = self.dialect.transaction;
-        if changes.is_empty() {
-            read
-        } else {
-            format!("{begin}{}; {read}{commit}", changes.join("; "))
-        }
+        format!("{begin}{}; {}{commit}", changes.join("; "), self.read(ids, has_data))
     }
 
-    pub(super) fn read_many(&self, has_data: bool) -> Option<String> {
-        Some(self.dialect.read_many?(&self.select("id = wanted.id", &small_data(has_data))))
+    pub(super) fn read(&self, ids: &[RecordId], has_data: bool) -> String {
+        self.select(&self.ids(ids), &small_data(has_data))
     }
 
     /// With the id as a parameter, which makes the database answer in binary.
@@ -227,24 +227,25 @@ impl Statements {
         self.select(&format!("id = {}", self.dialect.first_parameter), "data")
     }
 
-    /// The columns of a `Row`.
-    fn select(&self, condition: &str, data: &str) -> String {
+    pub(super) fn select(&self, condition: &str, data: &str) -> String {
+        format!("SELECT {} FROM {} WHERE {condition}", self.columns(data), self.table)
+    }
+
+    /// Those of a `Row`.
+    pub(super) fn columns(&self, data: &str) -> String {
         let now = self.dialect.now;
         format!(
-            "SELECT id, owner, CASE WHEN expires_at <= {now} THEN 0 WHEN lease_until IS NULL THEN 1 \
+            "id, owner, CASE WHEN expires_at <= {now} THEN 0 WHEN lease_until IS NULL THEN 1 \
              WHEN lease_until > {now} THEN 2 ELSE 3 END, CASE WHEN earlier_expiry IS NULL THEN 0 ELSE 1 END, \
-             length(data), {data} FROM {} WHERE {condition}",
-            self.table
+             length(data), {data}"
         )
     }
 }
 
 /// A large record or trace is fetched apart.
-fn small_data(is_wanted: bool) -> String {
+pub(super) fn small_data(is_wanted: bool) -> String {
     match is_wanted {
-        true => {
-            format!("CASE WHEN length(data) <= {LARGE} THEN data END")
-        }
+        true => format!("CASE WHEN length(data) <= {LARGE} THEN data END"),
         false => "NULL".to_owned(),
     }
 }

@@ -1,6 +1,6 @@
 //! A client of the shop.
 
-use std::{collections::BTreeMap, net::SocketAddr, pin::Pin};
+use std::{collections::BTreeMap, net::SocketAddr, pin::Pin, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{Body, Client, Method, header::HeaderMap};
@@ -22,7 +22,8 @@ pub(crate) struct Api {
 impl Api {
     pub(crate) fn new(address: SocketAddr) -> Self {
         let client = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        Self { address, client: client.build().unwrap() }
+        // actix closes an idle connection after 5 s, and a request at that moment would fail.
+        Self { address, client: client.pool_idle_timeout(Duration::from_secs(2)).build().unwrap() }
     }
 
     pub(crate) fn over_http2(&self) -> Self {

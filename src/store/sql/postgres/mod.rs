@@ -1,0 +1,5 @@
+//! The Postgres store.
+
+mod dialect;
+pub(crate) mod store;
+pub(crate) mod transaction;
