@@ -46,14 +46,15 @@ impl Reading {
 /// A body that breaks off when it stalls.
 pub(super) struct Watched {
     pub(super) payload: Payload,
-    stall: LazyTimer,
+    /// `None` until it has had to wait.
+    stall: Option<LazyTimer>,
     /// With this, only once there is a transaction.
     reading: Option<Rc<Reading>>,
 }
 
 impl Watched {
     pub(super) fn new(payload: Payload, reading: Option<Rc<Reading>>) -> Self {
-        Self { payload, stall: LazyTimer::default(), reading }
+        Self { payload, stall: None, reading }
     }
 }
 
@@ -62,7 +63,7 @@ impl Stream for Watched {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         if let Poll::Ready(item) = self.payload.poll_next_unpin(cx) {
-            self.stall = LazyTimer::default();
+            self.stall = None;
             self.reading.iter().for_each(|reading| reading.progress.notify_one());
             return Poll::Ready(item);
         }
@@ -72,7 +73,14 @@ impl Stream for Watched {
                 return Poll::Pending;
             }
         }
-        ready!(self.stall.poll(STALL_LIMIT, cx));
+        // actix calls a service just before it passes on the body that came with the head, so a
+        // timer is worth its cost only at a second look.
+        let Some(stall) = &mut self.stall else {
+            self.stall = Some(LazyTimer::default());
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        };
+        ready!(stall.poll(STALL_LIMIT, cx));
         let stalled = io::Error::new(io::ErrorKind::TimedOut, "the upload stalled for 30 s");
         Poll::Ready(Some(Err(PayloadError::Io(stalled))))
     }

@@ -58,7 +58,8 @@ impl Held {
     /// in the background, under the same claim.
     pub(crate) async fn end(mut self, ending: Ending, timing: &mut Timing) -> bool {
         let hold = &mut *self.hold;
-        let call = timing.call(ending.time_limit(), || match &ending {
+        let limit = if hold.keeps_time() { Duration::MAX } else { ending.time_limit() };
+        let call = timing.call(limit, || match &ending {
             Ending::Record(record, ttl) => hold.complete(record.clone(), *ttl),
             Ending::Release => hold.release(),
             Ending::Abandon => hold.abandon(),
@@ -89,6 +90,7 @@ impl Held {
 
     async fn keep_trying(mut self, record: Bytes, ttl: Duration, mut error: Error, _: Running) {
         let (id, started) = (self.id(), Instant::now());
+        let limit = Ending::Record(record.clone(), ttl).time_limit();
         for delay in RECORD_RETRIES.build() {
             if matches!(error, Error::ClaimLost) || started.elapsed() > RECORD_RETRY_TIME {
                 break;
@@ -96,12 +98,9 @@ impl Held {
             sleep(delay).await;
             let attempt = async {
                 let mut room = WRITES.room_for(record.len()).await?;
-                within_limit(
-                    CALL_LIMIT + time_for(record.len()),
-                    self.hold.complete(record.clone(), ttl),
-                )
-                .await
-                .inspect(|()| room.succeed())
+                within_limit(limit, self.hold.complete(record.clone(), ttl))
+                    .await
+                    .inspect(|()| room.succeed())
             };
             match attempt.await {
                 Ok(()) => return log::info!("record {id} is stored now"),

@@ -4,36 +4,44 @@
 use std::{
     mem,
     sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::yield_now};
 
 use super::error::Error;
 
 const MAX_LENGTH: usize = 64;
-const QUIET: u8 = 4;
-/// In place of a count, while a command is on its way without a batch.
-const SENDING: u8 = u8::MAX;
+/// After this many commands in a row without company, a thread counts as quiet.
+const QUIET_AFTER: u8 = 4;
+const GATHERING_LIMIT: Duration = Duration::from_micros(500);
 
-pub(super) type Queued<C, R> = (C, oneshot::Sender<Result<R, Error>>);
-/// Empty once it has been closed.
-type Queue<C, R> = Mutex<Vec<Queued<C, R>>>;
+pub(super) type Caller<R> = oneshot::Sender<Result<R, Error>>;
 
 pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<OnThread<C, R>>>);
 
 struct OnThread<C, R> {
     /// The task that will send it owns it.
-    open: Weak<Queue<C, R>>,
-    /// How many commands in a row have had no company.
-    loners: u8,
+    open: Weak<Mutex<Queue<C, R>>>,
+    traffic: Traffic,
 }
 
-impl<C, R> Default for OnThread<C, R> {
-    fn default() -> Self {
-        Self { open: Weak::new(), loners: 0 }
-    }
+#[derive(Clone, Copy, PartialEq)]
+enum Traffic {
+    /// With the number of commands in a row that have had no company.
+    Busy(u8),
+    Quiet,
+    /// A command is on its way without a batch.
+    Sending,
+}
+
+/// Empty once it has been closed.
+struct Queue<C, R> {
+    commands: Vec<C>,
+    callers: Vec<Caller<R>>,
 }
 
 /// While it lives, the thread does not count as quiet.
@@ -42,15 +50,15 @@ pub(super) struct Alone<'a, C, R>(&'a Mutex<OnThread<C, R>>);
 impl<C, R> Drop for Alone<'_, C, R> {
     fn drop(&mut self) {
         let mut thread = self.0.lock();
-        if thread.loners == SENDING {
-            thread.loners = QUIET;
+        if thread.traffic == Traffic::Sending {
+            thread.traffic = Traffic::Quiet;
         }
     }
 }
 
-pub(super) struct Batch<C, R>(Arc<Queue<C, R>>);
+pub(super) struct Batch<C, R>(Arc<Mutex<Queue<C, R>>>);
 
-pub(super) struct Callers<R>(Vec<oneshot::Sender<Result<R, Error>>>);
+pub(super) struct Callers<R>(Vec<Caller<R>>);
 
 impl<C: Send, R: Send> Batches<C, R> {
     pub(super) fn new() -> Self {
@@ -59,58 +67,97 @@ impl<C: Send, R: Send> Batches<C, R> {
 
     /// On a quiet thread a batch would be of one, and its task only a detour.
     pub(super) fn if_quiet(&self) -> Option<Alone<'_, C, R>> {
-        let slot = self.0.get_or_default();
+        let slot = self.on_thread();
         let mut thread = slot.lock();
-        (thread.loners == QUIET).then(|| {
-            thread.loners = SENDING;
+        (thread.traffic == Traffic::Quiet).then(|| {
+            thread.traffic = Traffic::Sending;
             Alone(slot)
         })
     }
 
     /// Joins the open batch, or starts one whose task `send` makes. That task runs after those
     /// that are ready now, which may join it.
-    pub(super) async fn run<F>(
+    pub(super) fn run<F, S>(
         &self,
         command: C,
         is_alone: bool,
-        send: impl FnOnce(Batch<C, R>) -> F,
-    ) -> Result<R, Error>
+        send: S,
+    ) -> impl Future<Output = Result<R, Error>> + use<C, R, F, S>
     where
+        S: FnOnce(Batch<C, R>) -> F,
         F: Future<Output = ()> + Send + 'static,
     {
-        let (sender, receiver) = oneshot::channel();
+        let (caller, reply) = oneshot::channel();
+        let mut thread = self.on_thread().lock();
+        if let Some(queue) = thread.open.upgrade().filter(|_| !is_alone)
+            && let mut queue = queue.lock()
+            && (1..MAX_LENGTH).contains(&queue.commands.len())
         {
-            let mut thread = self.0.get_or_default().lock();
-            if let Some(queue) = thread.open.upgrade().filter(|_| !is_alone)
-                && let mut queue = queue.lock()
-                && (1..MAX_LENGTH).contains(&queue.len())
-            {
-                queue.push((command, sender));
-                thread.loners = 0;
-            } else {
-                let queue = Arc::new(Mutex::new(vec![(command, sender)]));
-                if !is_alone {
-                    thread.open = Arc::downgrade(&queue);
-                    thread.loners =
-                        if thread.loners == SENDING { 0 } else { QUIET.min(thread.loners + 1) };
-                }
-                tokio::spawn(send(Batch(queue)));
+            queue.push(command, caller);
+            thread.traffic = Traffic::Busy(0);
+        } else {
+            let room = if is_alone { 1 } else { MAX_LENGTH / 2 };
+            let mut queue =
+                Queue { commands: Vec::with_capacity(room), callers: Vec::with_capacity(room) };
+            queue.push(command, caller);
+            let queue = Arc::new(Mutex::new(queue));
+            if !is_alone {
+                thread.open = Arc::downgrade(&queue);
+                thread.traffic = match thread.traffic {
+                    Traffic::Sending => Traffic::Busy(0),
+                    Traffic::Busy(loners) if loners + 1 < QUIET_AFTER => Traffic::Busy(loners + 1),
+                    _ => Traffic::Quiet,
+                };
             }
+            tokio::spawn(send(Batch(queue)));
         }
-        receiver.await.map_err(Error::unavailable)?
+        reply.map(|reply| reply.map_err(Error::unavailable)?)
+    }
+
+    fn on_thread(&self) -> &Mutex<OnThread<C, R>> {
+        self.0.get_or(|| Mutex::new(OnThread { open: Weak::new(), traffic: Traffic::Busy(0) }))
+    }
+}
+
+impl<C, R> Queue<C, R> {
+    fn push(&mut self, command: C, caller: Caller<R>) {
+        self.commands.push(command);
+        self.callers.push(caller);
     }
 }
 
 impl<C, R> Batch<C, R> {
+    /// Lets the worker look at its sockets again, for as long as that brings more commands.
+    #[cfg(feature = "redis")]
+    pub(super) async fn gather(&self) {
+        let (started, mut seen) = (Instant::now(), 0);
+        while let length @ ..MAX_LENGTH = self.length()
+            && mem::replace(&mut seen, length) < length
+            && started.elapsed() < GATHERING_LIMIT
+        {
+            yield_now().await;
+        }
+    }
+
+    fn length(&self) -> usize {
+        self.0.lock().commands.len()
+    }
+
     pub(super) fn close(self) -> (Vec<C>, Callers<R>) {
-        still_wanted(mem::take(&mut *self.0.lock()))
+        let Queue { commands, callers } = &mut *self.0.lock();
+        still_wanted(mem::take(commands), mem::take(callers))
     }
 }
 
 /// Leaves out the commands whose callers have stopped waiting.
-pub(super) fn still_wanted<C, R>(queue: Vec<Queued<C, R>>) -> (Vec<C>, Callers<R>) {
-    let (commands, senders) = queue.into_iter().filter(|(_, sender)| !sender.is_closed()).unzip();
-    (commands, Callers(senders))
+pub(super) fn still_wanted<C, R>(
+    mut commands: Vec<C>,
+    mut callers: Vec<Caller<R>>,
+) -> (Vec<C>, Callers<R>) {
+    while let Some(index) = callers.iter().rposition(Caller::is_closed) {
+        drop((commands.remove(index), callers.remove(index)));
+    }
+    (commands, Callers(callers))
 }
 
 impl<R> Callers<R> {

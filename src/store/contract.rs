@@ -127,6 +127,12 @@ pub trait Hold: Any + Send {
         Box::pin(async { Err(Error::Unsupported("Hold::checkpoint")) })
     }
 
+    /// Whether each call ends within a time limit by itself.
+    #[doc(hidden)]
+    fn keeps_time(&self) -> bool {
+        false
+    }
+
     /// On a SQL store, for a record that lives for `ttl`.
     #[doc(hidden)]
     fn receipt_writer(&self, _ttl: Duration) -> Option<ReceiptWriter> {

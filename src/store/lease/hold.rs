@@ -89,6 +89,10 @@ impl<S: LeaseServer> Hold for LeaseHold<S> {
         })
     }
 
+    fn keeps_time(&self) -> bool {
+        self.kept.server.keeps_time()
+    }
+
     fn receipt_writer(&self, ttl: Duration) -> Option<ReceiptWriter> {
         Some(self.kept.server.receipts()?.writer(self.lease, self.record_ttl(ttl)))
     }

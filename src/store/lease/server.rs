@@ -8,6 +8,7 @@ use tokio::time::timeout;
 use crate::store::{
     contract::{ReceiptWriter, StoreFuture, Stored},
     error::Error,
+    expiry::in_whole_millis,
     id::RecordId,
     transfer::time_for,
 };
@@ -29,6 +30,22 @@ pub struct Lease {
     pub length: Duration,
     /// How long the trace outlives the lease.
     pub ttl: Duration,
+    /// Before the server can have seen it.
+    #[cfg(feature = "redis")]
+    pub(in crate::store) asked: std::time::Instant,
+}
+
+impl Lease {
+    pub(in crate::store) fn new(id: RecordId, length: Duration, ttl: Duration) -> Self {
+        Self {
+            id,
+            owner: rand::random(),
+            length: in_whole_millis(length),
+            ttl: in_whole_millis(ttl),
+            #[cfg(feature = "redis")]
+            asked: std::time::Instant::now(),
+        }
+    }
 }
 
 /// A server's answer to [`LeaseServer::claim`].

@@ -78,9 +78,7 @@ impl<S: LeaseServer> LeaseStore<S> {
         trace: &[u8],
         ttl: Duration,
     ) -> Result<Claim, Error> {
-        let (length, ttl) = (in_whole_millis(self.length), in_whole_millis(ttl));
-        let (kept, lease) =
-            (Arc::clone(self.kept()?), Lease { id, owner: rand::random(), length, ttl });
+        let (kept, lease) = (Arc::clone(self.kept()?), Lease::new(id, self.length, ttl));
         // Renewed from now on: a blocked worker may read the reply long after the server sent it.
         let unanswered = kept.keeper.watch(lease);
         let mut hold = LeaseHold { kept, lease, on_drop: None };

@@ -93,16 +93,17 @@ pub(super) async fn try_commands(
 
 async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
     let second = Duration::from_secs(1);
-    let leases = (0..PROBE_KEYS).map(|_| Lease {
-        id: rand::random::<[u8; 32]>().into(),
-        owner: rand::random(),
-        length: second,
-        ttl: second,
-    });
+    let leases =
+        (0..PROBE_KEYS).map(|_| Lease::new(rand::random::<[u8; 32]>().into(), second, second));
     let lives = |lease: Lease| {
         let act = |action| Verb::Act(action, lease, Bytes::new());
-        let complete =
-            Verb::Complete { owner: lease.owner, kind: b'R', value: Bytes::new(), ttl_ms: 1 };
+        let complete = Verb::Complete {
+            owner: lease.owner,
+            kind: b'R',
+            value: Bytes::new(),
+            ttl_ms: 1,
+            may_keep_expiry: false,
+        };
         let key = Key { prefix: prefix.into(), id: lease.id, large_of: None };
         [
             Verb::Claim(lease, Default::default()),
@@ -111,7 +112,7 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
             act("abandon"),
             act("take"),
             act("release"),
-            Verb::Get,
+            Verb::Glance,
             Verb::Ask("remove"),
             complete,
         ]

@@ -45,6 +45,8 @@ pub(super) enum Verb {
         kind: u8,
         value: Bytes,
         ttl_ms: u64,
+        /// Whether the claim's expiry will do, if it was made for the same TTL.
+        may_keep_expiry: bool,
     },
     /// An action of `claims.lua`.
     Act(&'static str, Lease, Bytes),
@@ -84,11 +86,7 @@ impl Command {
         let mut command = Cmd::with_capacity(9, self.key.prefix.len() + 192);
         match &self.verb {
             Verb::Claim(lease, trace) => {
-                // A century has 13 digits.
-                let (mut ttl, mut left) = ([0; 13], millis(lease.ttl));
-                for digit in ttl.iter_mut().rev() {
-                    (*digit, left) = (b'0' + (left % 10) as u8, left / 10);
-                }
+                let ttl = digits(millis(lease.ttl));
                 let claim = Joined([b"C", &lease.owner, &ttl, NO_EARLIER_TRACE, trace]);
                 command.arg((
                     "SET",
@@ -137,13 +135,14 @@ pub(super) fn pipeline(commands: &[Command], manner: Manner) -> Pipeline {
     pipeline
 }
 
-/// A reply for each command of [`pipeline`]. A group's error goes to all its commands.
+/// A reply for each command of [`pipeline`]. A group's one reply, such as an error, goes to all
+/// its commands.
 pub(super) fn replies(commands: &[Command], manner: Manner, mut values: Vec<Value>) -> Vec<Value> {
     let mut take = |group| match values
         .pop_if(|_| commands.iter().any(|command| command.group(manner) == group))
     {
         Some(Value::Array(replies)) => (replies.into_iter(), Value::Nil),
-        error => (Vec::new().into_iter(), error.unwrap_or_default()),
+        for_all => (Vec::new().into_iter(), for_all.unwrap_or_default()),
     };
     let (glances, completions) = (take(Group::Glances), take(Group::Completions));
     if values.len() == commands.len() {
@@ -151,8 +150,8 @@ pub(super) fn replies(commands: &[Command], manner: Manner, mut values: Vec<Valu
     }
     let mut groups = [(values.into_iter(), Value::Nil), completions, glances];
     let reply = |command: &Command| {
-        let (replies, error) = &mut groups[command.group(manner) as usize];
-        replies.next().unwrap_or_else(|| error.clone())
+        let (replies, for_all) = &mut groups[command.group(manner) as usize];
+        replies.next().unwrap_or_else(|| for_all.clone())
     };
     commands.iter().map(reply).collect()
 }
@@ -162,15 +161,25 @@ fn complete<'a>(
     count: usize,
     manner: Manner,
 ) -> Cmd {
-    let mut call = Cmd::with_capacity(3 + 4 * count, 640 * count);
+    let mut call = Cmd::with_capacity(3 + 3 * count, 640 * count);
     call.arg(script(COMPLETE, &COMPLETE_HASH, manner)).arg(count);
     all.clone().fold(&mut call, |call, command| call.arg(&command.key));
     for command in all {
-        if let Verb::Complete { owner, kind, value, ttl_ms } = &command.verb {
-            call.arg((Joined([b"C", owner]), Joined([&[*kind], value]), ttl_ms));
+        if let Verb::Complete { owner, kind, value, ttl_ms, may_keep_expiry } = &command.verb {
+            let mark: &[u8] = if *may_keep_expiry { b"" } else { b"!" };
+            call.arg((Joined([b"C", owner, &digits(*ttl_ms), mark]), Joined([&[*kind], value])));
         }
     }
     call
+}
+
+/// A century has 13.
+fn digits(mut millis: u64) -> [u8; 13] {
+    let mut digits = [0; 13];
+    for digit in digits.iter_mut().rev() {
+        (*digit, millis) = (b'0' + (millis % 10) as u8, millis / 10);
+    }
+    digits
 }
 
 fn script(

@@ -1,15 +1,22 @@
--- For each key, ARGV has "C" and the owner, the value that replaces that claim, and its TTL in
--- milliseconds. Returns for each whether the value is stored.
--- A missing key, as after a restart, takes it too: nobody else has claimed it.
-local call, sub, keys, args = redis.call, string.sub, KEYS, ARGV
-local values = call('MGET', unpack(keys))
+-- Replaces claims with records. For each key, ARGV has "C" | owner (16) | the record's TTL (13 digits),
+-- and then the value. Returns 1 if all values are stored, or else says so for each.
+--
+-- A claim that starts with just those bytes leaves its expiry to the record, which is cheaper than
+-- setting one. The caller adds a byte to rule that out. Nobody sees the value that is put back, since
+-- a script is atomic. A missing key, as after a restart, takes the record: nobody else has claimed it.
+local call, sub, keys, args, stored = redis.call, string.sub, KEYS, ARGV, nil
 for i = 1, #keys do
-  local value, at = values[i], 3 * i
-  if not value or sub(value, 1, 17) == args[at - 2] then
-    call('SET', keys[i], args[at - 1], 'PX', args[at])
-    values[i] = 1
-  else
-    values[i] = value == args[at - 1] and 1 or 0
+  local key, terms, value = keys[i], args[2 * i - 1], args[2 * i]
+  local old = call('SET', key, value, 'KEEPTTL', 'GET')
+  if not old or sub(old, 1, 30) ~= terms then
+    if not old or sub(old, 1, 17) == sub(terms, 1, 17) then
+      call('PEXPIRE', key, string.format('%.0f', sub(terms, 18, 30)))
+    elseif old ~= value then
+      call('SET', key, old, 'KEEPTTL')
+      stored = stored or {}
+      stored[i] = 0
+    end
   end
 end
-return values
+for i = 1, stored and #keys or 0 do stored[i] = stored[i] or 1 end
+return stored or 1

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::Either;
 use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, Pipeline, RedisError,
@@ -56,16 +57,20 @@ impl Node {
     }
 
     /// `size` is that of the record that it moves. The server's own error is a value.
-    pub(super) async fn run(
+    pub(super) fn run(
         self: &Arc<Self>,
         command: Command,
         size: usize,
-    ) -> Result<Value, Error> {
+    ) -> impl Future<Output = Result<Value, Error>> {
+        // Not `async`, which would carry the command through every caller's future.
         let alone = self.batches.if_quiet();
         if size > LARGE || alone.is_some() {
-            return Ok(Box::pin(self.send(&[command], size)).await?.pop().unwrap_or_default());
+            return Either::Left(Box::pin(async move {
+                let _alone = alone;
+                Ok(self.send(&[command], size).await?.pop().unwrap_or_default())
+            }));
         }
-        self.batches.run(command, false, |batch| Arc::clone(self).send_batch(batch)).await
+        Either::Right(self.batches.run(command, false, |batch| Arc::clone(self).send_batch(batch)))
     }
 
     /// For a key on its way to this node.
@@ -86,6 +91,7 @@ impl Node {
     }
 
     async fn send_batch(self: Arc<Self>, batch: Batch<Command, Value>) {
+        batch.gather().await;
         let (commands, callers) = batch.close();
         if !commands.is_empty() {
             callers.answer(self.send(&commands, 0).await);

@@ -9,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, future::select_ok};
+use futures_util::{
+    FutureExt,
+    future::{Either, select_ok},
+};
 use parking_lot::{Mutex, RwLock};
 use redis::{ConnectionAddr, ConnectionInfo, FromRedisValue, ToRedisArgs, Value};
 use tokio::time::timeout;
@@ -93,14 +96,16 @@ impl Topology {
     }
 
     /// `size` is that of the record that the command moves.
-    pub(super) async fn run(
+    pub(super) fn run(
         self: &Arc<Self>,
         command: Command,
         size: usize,
-    ) -> Result<Value, Error> {
+    ) -> impl Future<Output = Result<Value, Error>> {
         match self.kind {
-            Kind::Single => unless_error(self.seeds[0].run(command, size).await?),
-            _ => Box::pin(self.route(command, size)).await,
+            Kind::Single => {
+                Either::Left(self.seeds[0].run(command, size).map(|reply| unless_error(reply?)))
+            }
+            _ => Either::Right(Box::pin(self.route(command, size))),
         }
     }
 

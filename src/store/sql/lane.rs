@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{driver::Driver, statements::Statements};
 use crate::store::{
-    batch::{self, Queued},
+    batch::{self, Caller},
     error::Error,
     transfer::time_for,
 };
@@ -59,9 +59,10 @@ pub(super) struct Manner {
     pub(super) gathers: bool,
 }
 
-type Queue<C> = Mutex<mpsc::UnboundedReceiver<Queued<C, <C as Command>::Reply>>>;
+type Queued<C> = (C, Caller<<C as Command>::Reply>);
+type Queue<C> = Mutex<mpsc::UnboundedReceiver<Queued<C>>>;
 
-pub(super) struct Lane<C: Command>(mpsc::UnboundedSender<Queued<C, C::Reply>>);
+pub(super) struct Lane<C: Command>(mpsc::UnboundedSender<Queued<C>>);
 
 impl<C: Command> Lane<C> {
     /// Its workers end when it is dropped.
@@ -116,7 +117,8 @@ async fn work<D: Driver, C: Command>(
                 connections.own.acquire().await
             }
         };
-        let (commands, callers) = batch::still_wanted(batch);
+        let (commands, callers) = batch.into_iter().unzip();
+        let (commands, callers) = batch::still_wanted(commands, callers);
         let mut connection = match connection {
             Ok(connection) if commands.is_empty() => {
                 kept = Some(connection);
