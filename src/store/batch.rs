@@ -128,7 +128,6 @@ impl<C, R> Queue<C, R> {
 
 impl<C, R> Batch<C, R> {
     /// Lets the worker look at its sockets again, for as long as that brings more commands.
-    #[cfg(feature = "redis")]
     pub(super) async fn gather(&self) {
         let (started, mut seen) = (Instant::now(), 0);
         while let length @ ..MAX_LENGTH = self.length()

@@ -155,6 +155,7 @@ impl Dispatcher {
     }
 
     async fn send(self: Arc<Self>, batch: Batch<Job, Result<Answer, Error>>) {
+        batch.gather().await;
         // The batch stays open while it waits.
         let room = self.directory.pool.room().await;
         let (jobs, callers) = batch.close();
