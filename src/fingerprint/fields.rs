@@ -1,6 +1,6 @@
 //! One spelling for a query or a urlencoded form, whatever its escapes and the order of its fields.
 
-use super::order::{self, Member};
+use super::order::{self, Member, SHORT};
 
 /// The bytes that do not stand for themselves.
 const SPECIAL: [bool; 256] = {
@@ -59,7 +59,7 @@ pub(super) fn canonical(mut text: &[u8]) -> Vec<u8> {
     if sorted.has_repeat || !sorted.has_changed {
         return out;
     }
-    let mut in_order = Vec::with_capacity(out.len());
-    fields.iter().for_each(|field| in_order.extend_from_slice(&out[field.range()]));
+    let mut in_order = Vec::with_capacity(out.len() + SHORT);
+    fields.iter().for_each(|field| field.copy(&out, &mut in_order));
     in_order
 }

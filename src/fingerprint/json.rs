@@ -5,20 +5,25 @@ use std::ops::Range;
 use jiter::{Jiter, Peek};
 use smallvec::SmallVec;
 
-use super::order::{self, Member};
+use super::order::{self, Member, SHORT};
 
 const MAX_DEPTH: usize = 128;
 /// Ends a string or a number. UTF-8 never contains it.
 const END: u8 = 0xFF;
 /// A smaller object is put in order at once. To do so for larger ones would copy a deeply nested value
 /// once for each level.
-const LARGE_OBJECT: usize = 512;
+const LARGE_OBJECT: usize = 1024;
 
 /// `None` if the body is not JSON, or nests too deep.
 pub(super) fn canonical(body: &[u8]) -> Option<Vec<u8>> {
     let out = Vec::with_capacity(2 * body.len() + 2);
-    let mut writer =
-        Writer { parser: Jiter::new(body), out, members: SmallVec::new(), postponed: Vec::new() };
+    let mut writer = Writer {
+        parser: Jiter::new(body),
+        out,
+        members: SmallVec::new(),
+        postponed: Vec::new(),
+        sorted: Vec::new(),
+    };
     let first = writer.parser.peek().ok()?;
     writer.value(first, 0)?;
     writer.parser.finish().ok()?;
@@ -26,7 +31,7 @@ pub(super) fn canonical(body: &[u8]) -> Option<Vec<u8>> {
         return Some(writer.out);
     }
     writer.postponed.sort_unstable_by_key(|object| object.range.start);
-    let mut in_order = Vec::with_capacity(writer.out.len());
+    let mut in_order = Vec::with_capacity(writer.out.len() + SHORT);
     writer.copy_in_order(0..writer.out.len(), &mut in_order);
     Some(in_order)
 }
@@ -37,13 +42,16 @@ struct Writer<'a> {
     /// The members of all open objects, innermost last.
     members: SmallVec<[Member; 16]>,
     postponed: Vec<Postponed>,
+    /// The members of all postponed objects.
+    sorted: Vec<Member>,
 }
 
 /// A large object whose members are still in the order in which they came.
 struct Postponed {
     /// Between its braces.
     range: Range<usize>,
-    sorted: Vec<Member>,
+    /// In `Writer::sorted`.
+    members: Range<usize>,
 }
 
 impl Writer<'_> {
@@ -94,7 +102,9 @@ impl Writer<'_> {
         if order::sort(out, members).has_changed {
             let range = start..out.len();
             if range.len() >= LARGE_OBJECT {
-                self.postponed.push(Postponed { range, sorted: members.to_vec() });
+                let first = self.sorted.len();
+                self.sorted.extend_from_slice(members);
+                self.postponed.push(Postponed { range, members: first..self.sorted.len() });
             } else {
                 members.iter().for_each(|member| out.extend_from_within(member.range()));
                 out.drain(range);
@@ -113,7 +123,12 @@ impl Writer<'_> {
                 self.postponed.get(next).filter(|object| object.range.start < range.end)
         {
             target.extend_from_slice(&self.out[range.start..object.range.start]);
-            object.sorted.iter().for_each(|member| self.copy_in_order(member.range(), target));
+            for member in &self.sorted[object.members.clone()] {
+                match member.range().len() {
+                    ..=LARGE_OBJECT => member.copy(&self.out, target),
+                    _ => self.copy_in_order(member.range(), target),
+                }
+            }
             range.start = object.range.end;
         }
         target.extend_from_slice(&self.out[range]);
@@ -124,7 +139,7 @@ impl Writer<'_> {
 fn write_text(out: &mut Vec<u8>, kind: u8, text: &[u8]) {
     match text {
         // Spares the call that a copy is.
-        [only] => out.extend([kind, *only, END]),
+        [only] => out.extend_from_slice(&[kind, *only, END]),
         _ => {
             out.push(kind);
             out.extend_from_slice(text);

@@ -5,6 +5,8 @@ const FEW: usize = 12;
 const INDEX_BITS: u32 = 21;
 /// How much of a name fits into a word, beside its length and its index.
 const STEP: usize = 5;
+/// The most that `Member::copy` writes past a member's end.
+pub(super) const SHORT: usize = 32;
 
 /// Places in a buffer. It has at most a few MiB.
 #[derive(Clone, Copy)]
@@ -21,6 +23,28 @@ impl Member {
 
     pub(super) fn range(&self) -> std::ops::Range<usize> {
         self.start as usize..self.end as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn copy(&self, text: &[u8], target: &mut Vec<u8>) {
+        let (range, before) = (self.range(), target.len());
+        // A copy of a fixed length needs no call.
+        match text[range.start..].first_chunk::<SHORT>() {
+            Some(chunk) if range.len() <= SHORT => {
+                target.extend_from_slice(chunk);
+                target.truncate(before + range.len());
+            }
+            _ => target.extend_from_slice(&text[range]),
+        }
+    }
+
+    /// The next few bytes of the name, padded with zeros, and how many are left, up to one more.
+    fn word(&self, text: &[u8], offset: usize) -> u64 {
+        let length = (self.name(text).len() - offset).min(STEP + 1);
+        let rest = &text[self.start as usize + offset..];
+        let padded = || std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0));
+        let bytes = u64::from_be_bytes(rest.first_chunk().copied().unwrap_or_else(padded));
+        (bytes & !(u64::MAX >> (8 * length))) >> (64 - 8 * STEP) << 3 | length as u64
     }
 }
 
@@ -63,11 +87,8 @@ fn sort_many(text: &[u8], members: &mut [Member]) -> Sorted {
         let mut start = run.start;
         let run = &mut words[run];
         for word in &mut *run {
-            let rest = &members[index_of(*word)].name(text)[offset..];
-            let length = rest.len().min(STEP + 1);
-            let bytes = (0..STEP)
-                .fold(0, |bytes, at| bytes << 8 | u64::from(rest.get(at).copied().unwrap_or(0)));
-            *word = (bytes << 3 | length as u64) << INDEX_BITS | index_of(*word) as u64;
+            let index = index_of(*word);
+            *word = members[index].word(text, offset) << INDEX_BITS | index as u64;
         }
         run.sort_unstable();
         for equals in run.chunk_by(|a, b| a >> INDEX_BITS == b >> INDEX_BITS) {

@@ -64,7 +64,7 @@ fn form() -> impl Strategy<Value = String> {
 /// Some JSON, and what it must become.
 fn document() -> impl Strategy<Value = (String, Vec<u8>)> {
     let text = |text: &str| [b"\"", text.as_bytes(), b"\xff"].concat();
-    let leaf = "a|b{300}".prop_map(move |value| (format!("\"{value}\""), text(&value)));
+    let leaf = "a|b{600}".prop_map(move |value| (format!("\"{value}\""), text(&value)));
     leaf.prop_recursive(4, 200, 20, move |inner| {
         let array = vec(inner.clone(), 0..3).prop_map(|items| {
             let (sources, outputs): (Vec<_>, Vec<_>) = items.into_iter().unzip();
