@@ -1,6 +1,7 @@
 //! The one actix service behind all of the crate's middleware, and its future.
 
 use std::{
+    any::Any,
     cell::Cell,
     future::{Ready, ready},
     pin::Pin,
@@ -11,7 +12,7 @@ use std::{
 use actix_service::{Service, forward_ready};
 use actix_web::{
     Error, HttpMessage,
-    body::MessageBody,
+    body::{BoxBody, MessageBody},
     dev::{Extensions, ServiceRequest, ServiceResponse},
 };
 use pin_project_lite::pin_project;
@@ -235,9 +236,11 @@ pin_project! {
     }
 }
 
+type Poller<F, B> = fn(Pin<&mut F>, &mut Context<'_>) -> Poll<Result<ServiceResponse<B>, Error>>;
+
 impl<F, B> Future for MiddlewareFuture<F>
 where
-    F: Future<Output = Result<ServiceResponse<B>, Error>>,
+    F: Future<Output = Result<ServiceResponse<B>, Error>> + 'static,
     B: MessageBody + 'static,
 {
     type Output = Result<ServiceResponse, Error>;
@@ -245,8 +248,13 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project() {
+            // Most services' bodies are boxed already, and their response need not be moved.
             Projection::Straight { future } => {
-                future.poll(cx).map_ok(ServiceResponse::map_into_boxed_body)
+                let poll: &dyn Any = &(F::poll as Poller<F, B>);
+                match poll.downcast_ref::<Poller<F, BoxBody>>() {
+                    Some(poll) => poll(future, cx),
+                    None => future.poll(cx).map_ok(ServiceResponse::map_into_boxed_body),
+                }
             }
             Projection::Boxed { future } => Pin::new(future).poll(cx),
         }
