@@ -146,9 +146,8 @@ async fn check_recovery(
 
 /// Refuses, unless the app would rather run the handler without a claim.
 fn fall_back(fallback: Fallback, cause: Cause, id: RecordId) -> Admission {
-    if fallback == Fallback::Refuse || has_client_gone() {
-        return Admission::Refuse(cause.into());
+    match !has_client_gone() && fallback.lets_run(id) {
+        true => Admission::Unprotected,
+        false => Admission::Refuse(cause.into()),
     }
-    log::warn!("running record {id} without protection, as configured");
-    Admission::Unprotected
 }

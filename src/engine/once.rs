@@ -48,16 +48,10 @@ pub(crate) async fn once<T: Serialize + DeserializeOwned, E>(
                 postcard::from_bytes(&plaintext).map_err(|_| fault(Error::Damaged.into()))?;
             return decode(value).map_err(fault);
         }
-        Ok(Claim::Busy) if options.when_busy == Fallback::Refuse => {
-            return Err(fault(Reason::Busy));
-        }
-        Err(error) if options.when_store_fails == Fallback::Refuse => {
-            return Err(fault(error.into()));
-        }
-        Ok(Claim::Busy) | Err(_) => {
-            log::warn!("running record {id} without protection, as configured");
-            (None, false)
-        }
+        Ok(Claim::Busy) if options.when_busy.lets_run(id) => (None, false),
+        Ok(Claim::Busy) => return Err(fault(Reason::Busy)),
+        Err(_) if options.when_store_fails.lets_run(id) => (None, false),
+        Err(error) => return Err(fault(error.into())),
     };
 
     let key = digest::derived_key([&scope, "", "", &key, ""]);

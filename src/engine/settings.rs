@@ -30,6 +30,16 @@ pub enum Fallback {
     Execute,
 }
 
+impl Fallback {
+    /// Whether the work runs without a claim. If so, the log says it.
+    pub(super) fn lets_run(self, id: RecordId) -> bool {
+        if self == Self::Execute {
+            log::warn!("running record {id} without protection, as configured");
+        }
+        self == Self::Execute
+    }
+}
+
 type Reshape = Arc<dyn Fn(&Problem, &HttpRequest) -> HttpResponse + Send + Sync>;
 type Observer = Arc<dyn Fn(&Outcome) + Send + Sync>;
 

@@ -1,8 +1,15 @@
 //! What is particular to Redis.
 
-use std::{process::Command, sync::Arc};
+use std::{
+    process::Command,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use actix_web_idempotency::store::{RedisStore, Store};
+use actix_web_idempotency::{
+    RecordId,
+    store::{Claim, RedisStore, Store},
+};
 use futures_util::future::join_all;
 use log::Level;
 use tokio::{
@@ -41,8 +48,7 @@ async fn a_cluster_of_three() {
     assert!(RedisStore::connect(&url).await.unwrap_err().to_string().contains("connect_cluster"));
     let _ = logs::capture();
     nodes[2].cli(&["config", "set", "maxmemory-policy", "volatile-ttl"]);
-    let store =
-        RedisStore::connect_cluster([url]).await.unwrap().lease(std::time::Duration::from_secs(1));
+    let store = RedisStore::connect_cluster([url]).await.unwrap().lease(Duration::from_secs(1));
     assert!(store.open().unwrap_err().to_string().contains("volatile-ttl"));
     let store = store.allow_eviction();
     assert!(logs::has(Level::Warn, &[&nodes[0].address.to_string(), "may evict"]));
@@ -135,6 +141,62 @@ async fn prefixes_are_apart_and_expired_keys_leave() {
     }
     pause(1000).await;
     until("the keys have left", async || server.cli(&["dbsize"]) == "0").await;
+}
+
+#[actix_web::test]
+async fn a_record_lives_for_its_ttl_and_at_most_a_thousandth_more() {
+    let backend = Backend::redis().await;
+    let (server, store) =
+        (Service::of(&backend), RedisStore::connect(&backend.place).await.unwrap());
+    let (store, seconds) = (store.lease(Duration::from_secs(60)), Duration::from_secs);
+    let (day, small, large) = (86_400, 10, 1 << 20);
+    for (claimed_for, ttl, size) in [
+        (day, day, small),
+        (day, day, large),
+        (day, 100, small),
+        (100, day, small),
+        (100, 100, small),
+    ] {
+        let id = RecordId::from(rand::random::<[u8; 32]>());
+        let Ok(Claim::Won(mut hold)) = store.claim(id, b"trace", seconds(claimed_for)).await else {
+            panic!("the id is new");
+        };
+        let started = Instant::now();
+        hold.complete(vec![0; size].into(), seconds(ttl)).await.unwrap();
+        let left = server.cli(&["pttl", &format!("idempotency:{id}")]).parse().unwrap();
+        let (left, most) =
+            (Duration::from_millis(left), if size == small { ttl + ttl / 1000 } else { ttl });
+        assert!(
+            left + started.elapsed() + seconds(1) >= seconds(ttl) && left <= seconds(most),
+            "{left:?}"
+        );
+    }
+}
+
+#[actix_web::test]
+async fn of_records_that_travel_together_each_meets_its_own_fate() {
+    let backend = Backend::redis().await;
+    let (server, store) =
+        (Service::of(&backend), RedisStore::connect(&backend.place).await.unwrap());
+    let (ids, day) =
+        ([1, 2, 3, 4].map(|byte| RecordId::from([byte; 32])), Duration::from_secs(86_400));
+    let claims = join_all(ids.map(|id| store.claim(id, b"trace", day))).await;
+    let [_, taken, lost, retyped] = ids.map(|id| format!("idempotency:{id}"));
+    server.cli(&["set", &taken, "Rtheirs", "EX", "500"]);
+    server.cli(&["del", &lost, &retyped]);
+    server.cli(&["lpush", &retyped, "another type"]);
+
+    let complete = async |claim| match claim {
+        Ok(Claim::Won(mut hold)) => hold.complete("ours".into(), day).await.is_ok(),
+        _ => panic!("the id is new"),
+    };
+    assert_eq!(join_all(claims.into_iter().map(complete)).await, [true, false, true, true]);
+    for (key, value, life) in
+        [(taken, "Rtheirs", 500), (lost, "Rours", 86_400), (retyped, "Rours", 86_400)]
+    {
+        assert_eq!(server.cli(&["get", &key]), value);
+        assert!((life - 100..=life).contains(&server.cli(&["ttl", &key]).parse().unwrap()));
+    }
 }
 
 #[actix_web::test]

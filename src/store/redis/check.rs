@@ -122,6 +122,9 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
     // The source first, which also teaches the node the scripts.
     let mut replies =
         node.send_as(&commands, Manner { joins_keys: false, sends_source: true }, 0).await?;
-    replies.extend(node.send(&commands, 0).await?);
+    // A server that wants a password hangs up on a long command.
+    if !replies.iter().any(|reply| code(reply) == Some("NOAUTH")) {
+        replies.extend(node.send(&commands, 0).await?);
+    }
     Ok(replies)
 }

@@ -4,14 +4,18 @@
 -- A claim that starts with just those bytes leaves its expiry to the record, which is cheaper than
 -- setting one. The caller adds a byte to rule that out. Nobody sees the value that is put back, since
 -- a script is atomic. A missing key, as after a restart, takes the record: nobody else has claimed it.
-local call, sub, keys, args, stored = redis.call, string.sub, KEYS, ARGV, nil
+local call, try, sub, type, keys, args = redis.call, redis.pcall, string.sub, type, KEYS, ARGV
+local function ttl(terms) return string.format('%.0f', sub(terms, 18, 30)) end
+local stored
 for i = 1, #keys do
   local key, terms, value = keys[i], args[2 * i - 1], args[2 * i]
-  local old = call('SET', key, value, 'KEEPTTL', 'GET')
-  if not old or sub(old, 1, 30) ~= terms then
-    if not old or sub(old, 1, 17) == sub(terms, 1, 17) then
-      call('PEXPIRE', key, string.format('%.0f', sub(terms, 18, 30)))
-    elseif old ~= value then
+  local old = try('SET', key, value, 'KEEPTTL', 'GET')
+  if type(old) ~= 'string' then
+    call('SET', key, value, 'PX', ttl(terms))
+  elseif sub(old, 1, 30) ~= terms and old ~= value then
+    if sub(old, 1, 17) == sub(terms, 1, 17) then
+      call('PEXPIRE', key, ttl(terms))
+    else
       call('SET', key, old, 'KEEPTTL')
       stored = stored or {}
       stored[i] = 0
