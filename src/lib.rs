@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(feature = "server")]
+mod boxed;
 #[cfg(feature = "client")]
 pub mod client;
 #[cfg(feature = "server")]

@@ -17,6 +17,7 @@ use actix_web::{
 };
 use pin_project_lite::pin_project;
 
+use crate::boxed::boxed;
 use crate::engine::{
     context::RequestContext,
     detach::Detachable,
@@ -195,7 +196,7 @@ where
         let lookup =
             if layer.settings.options.claims_at(layer.marker) { lookup } else { Lookup::Absent };
         let outlives_client = !matches!(lookup, Lookup::Absent);
-        let future = Box::pin(serve(layer, lookup, request, Rc::clone(&self.service)));
+        let future = boxed(|| serve(layer, lookup, request, Rc::clone(&self.service)));
         MiddlewareFuture::Boxed { future: Detachable::new(future, outlives_client) }
     }
 

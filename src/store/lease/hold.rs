@@ -11,6 +11,7 @@ use super::{
     keeper::{Farewell, Keeper},
     server::{Lease, LeaseServer, twice},
 };
+use crate::boxed::boxed;
 use crate::store::{
     contract::{Hold, ReceiptWriter, StoreFuture},
     error::Error,
@@ -60,7 +61,7 @@ impl<S: LeaseServer> LeaseHold<S> {
 
 impl<S: LeaseServer> Hold for LeaseHold<S> {
     fn complete(&mut self, record: Bytes, ttl: Duration) -> StoreFuture<'_, ()> {
-        Box::pin(async move {
+        boxed(|| async move {
             let ttl = self.record_ttl(ttl);
             let owned = twice(&*self.kept.server, record.len(), || {
                 self.kept.server.complete(&self.lease, &record, ttl)

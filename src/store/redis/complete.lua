@@ -2,24 +2,19 @@
 -- and then the value. Returns 1 if all values are stored, or else says so for each.
 --
 -- A claim that starts with just those bytes leaves its expiry to the record, which is cheaper than
--- setting one. The caller adds a byte to rule that out. Nobody sees the value that is put back, since
--- a script is atomic. A missing key, as after a restart, takes the record: nobody else has claimed it.
-local call, try, sub, type, keys, args = redis.call, redis.pcall, string.sub, type, KEYS, ARGV
-local function ttl(terms) return string.format('%.0f', sub(terms, 18, 30)) end
-local stored
+-- setting one. The caller adds a "!" to rule that out.
+-- A missing key, as after a restart, takes the record too: nobody else has claimed it.
+local call, sub, match, keys, args = redis.call, string.sub, string.match, KEYS, ARGV
+local olds, stored = call('MGET', unpack(keys)), nil
 for i = 1, #keys do
-  local key, terms, value = keys[i], args[2 * i - 1], args[2 * i]
-  local old = try('SET', key, value, 'KEEPTTL', 'GET')
-  if type(old) ~= 'string' then
-    call('SET', key, value, 'PX', ttl(terms))
-  elseif sub(old, 1, 30) ~= terms and old ~= value then
-    if sub(old, 1, 17) == sub(terms, 1, 17) then
-      call('PEXPIRE', key, ttl(terms))
-    else
-      call('SET', key, old, 'KEEPTTL')
-      stored = stored or {}
-      stored[i] = 0
-    end
+  local old, terms, value = olds[i], args[2 * i - 1], args[2 * i]
+  if old and #terms == 30 and sub(old, 1, 30) == terms then
+    call('SET', keys[i], value, 'KEEPTTL')
+  elseif not old or sub(old, 1, 17) == sub(terms, 1, 17) then
+    call('SET', keys[i], value, 'PX', match(terms, '[1-9]%d*', 18))
+  elseif old ~= value then
+    stored = stored or {}
+    stored[i] = 0
   end
 end
 for i = 1, stored and #keys or 0 do stored[i] = stored[i] or 1 end
