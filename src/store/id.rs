@@ -67,7 +67,11 @@ impl FromStr for RecordId {
     type Err = InvalidRecordId;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let bytes = hex::FromHex::from_hex(text).map_err(|_| InvalidRecordId)?;
-        Ok(Self(bytes))
+        // The decoder would pass over a `0x`.
+        hex::decode_to_array(text)
+            .ok()
+            .filter(|_| text.len() == 64)
+            .map(Self)
+            .ok_or(InvalidRecordId)
     }
 }

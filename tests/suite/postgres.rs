@@ -215,6 +215,19 @@ async fn a_table_that_was_small_is_not_read_whole_once_it_has_grown() {
 }
 
 #[actix_web::test]
+async fn a_claim_that_commits_after_its_time_limit_is_still_its_owners() {
+    let Database { backend: _backend, pool } = Database::new().await;
+    let slow = "
+        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(2.5); RETURN NEW; END';
+        CREATE TRIGGER slow AFTER INSERT ON idempotency_records FOR EACH ROW EXECUTE FUNCTION slow()";
+    sqlx::raw_sql(slow).execute(&pool).await.unwrap();
+    let store = PostgresStore::new(pool).await.unwrap();
+    let shop = Server::shop(shop::builder().store(store).wait(Duration::ZERO), Spelling::Data);
+    let first = shop.order("k").await.ran(201);
+    shop.order("k").await.replays(&first);
+}
+
+#[actix_web::test]
 async fn many_processes_create_the_table_at_once() {
     let server = Service::postgres(&[]).await;
     let pool = PgPool::connect(&server.postgres_url()).await.unwrap();
@@ -315,7 +328,7 @@ async fn a_locked_table_costs_few_connections_and_leaves_no_trace() {
     sqlx::query("LOCK idempotency_records").execute(&mut *migration).await.unwrap();
     shop.order("k").await.refused(503, "store_unavailable");
     let waiting = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'shop' AND query LIKE '%standing%' AND wait_event_type = 'Lock'";
-    assert!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap() <= 2);
+    assert!(sqlx::query_scalar::<_, i64>(waiting).fetch_one(&admin).await.unwrap() <= 1);
     migration.commit().await.unwrap();
     shop.order("k").await.ran(201);
 }

@@ -154,10 +154,12 @@ async fn what_cannot_be_recorded_is_not_issued(backend: Backend) {
 async fn a_long_transaction_makes_others_wait(backend: Backend) {
     let (shop, _orders) = start(&backend).await;
     let old = order(&shop, "").await.ran(201);
+    let large = order(&shop, "size=100000").await.ran(201);
     let slow = tokio::spawn(order(&shop, "receipt=linger").into_future());
-    shop.until_runs(2).await;
+    shop.until_runs(3).await;
     pause(200).await;
     order(&shop, "").await.replays(&old);
+    order(&shop, "size=100000").await.replays(&large);
     assert!(!slow.is_finished());
     let replies =
         join_all([order(&shop, "receipt=linger"), shop.order("new")].map(Call::into_future)).await;

@@ -164,12 +164,6 @@ pub trait LeaseServer: Send + Sync + 'static {
         async { Ok(None) }
     }
 
-    /// Whether every claim should try `quick_record` first.
-    #[doc(hidden)]
-    fn reads_first(&self) -> bool {
-        false
-    }
-
     #[doc(hidden)]
     fn receipts(&self) -> Option<&dyn Receipts> {
         None

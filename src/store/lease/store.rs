@@ -14,6 +14,7 @@ use super::{
     keeper::{Farewell, Keeper},
     server::{Lease, LeaseServer, LeaseStatus, twice},
 };
+use crate::boxed::boxed;
 use crate::store::{
     contract::{Claim, Store, StoreFuture, Stored, Traits},
     error::Error,
@@ -116,18 +117,15 @@ impl<S: LeaseServer> LeaseStore<S> {
 impl<S: LeaseServer> Store for LeaseStore<S> {
     fn claim<'a>(&'a self, id: RecordId, trace: &'a [u8], ttl: Duration) -> StoreFuture<'a, Claim> {
         match self.kept() {
-            Ok(kept)
-                if self.server.reads_first()
-                    || kept.replays_in_a_row.load(Relaxed) >= RUN_OF_REPLAYS =>
-            {
-                Box::pin(async move {
+            Ok(kept) if kept.replays_in_a_row.load(Relaxed) >= RUN_OF_REPLAYS => {
+                boxed(|| async move {
                     match twice(&*self.server, 0, || self.server.quick_record(id)).await? {
                         Some(record) => Ok(Claim::Recorded(record)),
                         None => Box::pin(self.claim_by_lease(id, trace, ttl)).await,
                     }
                 })
             }
-            _ => Box::pin(self.claim_by_lease(id, trace, ttl)),
+            _ => boxed(|| self.claim_by_lease(id, trace, ttl)),
         }
     }
 

@@ -93,6 +93,7 @@ async fn work<D: Driver, C: Command>(
     gathers: bool,
 ) {
     let (mut kept, mut plan_age) = (None::<PoolConnection<D>>, 0);
+    let mut statements = Statements::clone(&connections.statements);
     loop {
         let (mut batch, is_kept) = (Vec::new(), kept.is_some());
         let next = async {
@@ -130,14 +131,13 @@ async fn work<D: Driver, C: Command>(
                 continue;
             }
         };
-        let limit = connections.statements.dialect.time_limit
-            + time_for(commands.iter().map(C::size).sum());
+        let limit = statements.dialect.time_limit + time_for(commands.iter().map(C::size).sum());
         plan_age = (plan_age + 1) % PLAN_LIFE;
         let send = async {
             if plan_age == 0 {
                 D::forget_plans(&mut connection).await?;
             }
-            C::send::<D>(&mut connection, &connections.statements, commands).await
+            C::send::<D>(&mut connection, &statements, commands).await
         };
         callers.answer(match timeout(limit, send).await {
             Ok(Ok(replies)) => {
@@ -154,6 +154,8 @@ async fn work<D: Driver, C: Command>(
                 Err(Error::TimedOut)
             }
         });
+        // After a failure the table may be locked, and sessions must not pile up behind that.
+        statements.prepares = connections.statements.prepares && kept.is_some();
     }
 }
 

@@ -46,8 +46,6 @@ const DIALECT: Dialect = Dialect {
             table = statements.table
         )
     },
-    #[cfg(feature = "postgres")]
-    prepares: false,
     has_one_writer: false,
     time_limit: ROUND_TRIP_LIMIT,
 };
@@ -90,7 +88,11 @@ impl MySqlStore {
         create_table(&pool)
             .await
             .map_err(|error| Error::unavailable(format!("{name}: {error}")))?;
-        let statements = Statements { dialect: &DIALECT, table: "idempotency_records".to_owned() };
+        let statements = Statements {
+            dialect: &DIALECT,
+            table: "idempotency_records".to_owned(),
+            prepares: false,
+        };
         Ok(Self(LeaseStore::new(Sql::start(&pool, statements, name)?)))
     }
 

@@ -85,6 +85,15 @@ impl Sql {
             .pop())
     }
 
+    async fn insert(&self, lease: &Lease, trace: &[u8]) -> Result<Option<Row>, Error> {
+        let insert = || self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace)));
+        match insert().await? {
+            // A statement cannot see a row that it had to wait for, which may be this owner's.
+            None => insert().await,
+            row => Ok(row),
+        }
+    }
+
     async fn change(&self, id: RecordId, sql: String) -> Result<Option<Row>, Error> {
         self.changes.run(Change { id, sql: Some(sql), wants_data: false }).await
     }
@@ -115,9 +124,14 @@ impl Sql {
 
 impl LeaseServer for Sql {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        let (id, insert) =
-            (lease.id, || self.inserts.run(Insert(*lease, Bytes::copy_from_slice(trace))));
-        let mut row = insert().await?;
+        let (id, mut row) = (lease.id, None);
+        // Only a new key may wait for the writer.
+        if self.statements.dialect.has_one_writer {
+            row = self.read(id, true).await?;
+        }
+        if row.is_none() {
+            row = self.insert(lease, trace).await?;
+        }
         if row.as_ref().is_some_and(|row| matches!(row.state, RowState::Expired | RowState::Lapsed))
         {
             if row.as_ref().is_some_and(|row| row.state == RowState::Lapsed)
@@ -128,7 +142,7 @@ impl LeaseServer for Sql {
             let sql = Some(self.statements.take_over(lease, trace));
             row = self.changes.run(Change { id, sql, wants_data: true }).await?;
             if row.is_none() {
-                row = insert().await?;
+                row = self.insert(lease, trace).await?;
             }
         }
         if let Some(row) = row.as_mut().filter(|row| {
@@ -146,11 +160,11 @@ impl LeaseServer for Sql {
     }
 
     async fn quick_record(&self, id: RecordId) -> Result<Option<Bytes>, Error> {
-        Ok(self.read(id, true).await?.and_then(Row::into_record))
-    }
-
-    fn reads_first(&self) -> bool {
-        self.statements.dialect.has_one_writer
+        match self.statements.dialect.has_one_writer {
+            // `claim` begins with this read.
+            true => Ok(None),
+            false => Ok(self.read(id, true).await?.and_then(Row::into_record)),
+        }
     }
 
     async fn complete(&self, lease: &Lease, record: &Bytes, ttl: Duration) -> Result<bool, Error> {

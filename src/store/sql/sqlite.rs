@@ -49,8 +49,6 @@ const DIALECT: Dialect = Dialect {
             table = statements.table
         )
     },
-    #[cfg(feature = "postgres")]
-    prepares: false,
     has_one_writer: true,
     time_limit: BUSY_LIMIT,
 };
@@ -93,7 +91,11 @@ impl SqliteStore {
             .pragma("busy_timeout", "0");
         let pool = connect(Default::default(), Ok(options), &name).await?;
         prepare(&pool).await.map_err(|error| Error::unavailable(format!("{name}: {error}")))?;
-        let statements = Statements { dialect: &DIALECT, table: "idempotency_records".to_owned() };
+        let statements = Statements {
+            dialect: &DIALECT,
+            table: "idempotency_records".to_owned(),
+            prepares: false,
+        };
         Ok(Self(LeaseStore::new(Sql::start(&pool, statements, name)?)))
     }
 

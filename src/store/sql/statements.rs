@@ -36,17 +36,18 @@ pub(super) struct Dialect {
     /// Ends a claim inside a handler's transaction with a record for this long, and fails if the row
     /// is not that claim. It gets the record as SQL.
     pub(super) receipt: fn(&Statements, &Lease, &str, Duration) -> String,
-    /// Whether a batch of claims goes as a prepared statement.
-    #[cfg(feature = "postgres")]
-    pub(super) prepares: bool,
     /// Whether even a write that changes nothing waits for every other.
     pub(super) has_one_writer: bool,
     pub(super) time_limit: Duration,
 }
 
+#[derive(Clone)]
 pub(super) struct Statements {
     pub(super) dialect: &'static Dialect,
     pub(super) table: String,
+    /// Whether a batch of claims may go as a prepared statement. That is cheaper, but can neither
+    /// choose its isolation nor limit its wait for a locked table.
+    pub(super) prepares: bool,
 }
 
 impl Statements {

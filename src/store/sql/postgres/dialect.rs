@@ -13,7 +13,9 @@ use crate::store::{
     },
 };
 
-pub(super) const PREPARED: Dialect = Dialect {
+const HOUR: u64 = 3_600_000;
+
+pub(super) const DIALECT: Dialect = Dialect {
     now: "statement_timestamp()",
     long_ago: "'-infinity'",
     milliseconds: " * interval '1 ms'",
@@ -33,20 +35,16 @@ pub(super) const PREPARED: Dialect = Dialect {
             id: &statements.bytes(lease.id.as_bytes()),
             owner: &statements.bytes(&lease.owner),
             record,
-            ttl: &format!("interval '{} ms'", millis(ttl)),
+            // Before Postgres 15 each number has 32 bits.
+            ttl: &format!("interval '{} h {} ms'", millis(ttl) / HOUR, millis(ttl) % HOUR),
             idle_limit: &format!("'{}'", idle_limit(lease)),
             is_open: "claim.lease_until IS NOT NULL",
         };
         completion.statement(statements)
     },
-    prepares: true,
     has_one_writer: false,
     time_limit: ROUND_TRIP_LIMIT,
 };
-
-/// For sessions with a stricter isolation, under which claims would conflict. A prepared statement
-/// cannot choose its own, and a session's setting would outlive it behind a pooler.
-pub(super) const UNPREPARED: Dialect = Dialect { prepares: false, ..PREPARED };
 
 /// Ends a claim inside a handler's transaction. All are SQL expressions.
 pub(super) struct Completion<'a> {
@@ -95,7 +93,7 @@ impl Driver for Postgres {
         statements: &Statements,
         claims: &[(Lease, Bytes)],
     ) -> sqlx::Result<Output> {
-        if !statements.dialect.prepares {
+        if !statements.prepares {
             return Self::query(connection, statements.claim(claims), None).await;
         }
         let is_new = "id NOT IN (SELECT id FROM standing) \

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, PgPool};
 
-use super::dialect::{PREPARED, UNPREPARED};
+use super::dialect::DIALECT;
 use crate::store::{
     contract::{Store, forward_store},
     error::Error,
@@ -68,9 +68,11 @@ impl PostgresStore {
         let table = find_or_create_table(&pool, schema).await.map_err(failed)?;
         let isolation = sqlx::query_scalar("SELECT current_setting('transaction_isolation')");
         let isolation: String = isolation.fetch_one(&pool).await.map_err(failed)?;
-        let dialect = if isolation == "read committed" { &PREPARED } else { &UNPREPARED };
+        // Under a stricter one claims would conflict. Behind a pooler a session's setting would leak.
+        let prepares = isolation == "read committed";
         let description = format!("the Postgres store at {place}, table {table}");
-        let mut server = Sql::start(&pool, Statements { dialect, table }, description)?;
+        let mut server =
+            Sql::start(&pool, Statements { dialect: &DIALECT, table, prepares }, description)?;
         server.transactions = Some(Box::new(pool));
         Ok(Self(LeaseStore::new(server)))
     }
