@@ -30,20 +30,15 @@ pub(super) async fn capture(
         BodySize::Sized(size) if size > max_size as u64 => return Err(TOO_LARGE),
         _ => {}
     }
-    let (body, captured) = match swap_body(response, BoxBody::new(())).try_into_bytes() {
+    // actix lends no response's body, but a response can be taken apart.
+    let (head, body) = mem::replace(response, HttpResponse::new(StatusCode::OK)).into_parts();
+    let (body, captured) = match body.try_into_bytes() {
         Ok(bytes) => (bytes.clone().boxed(), Ok(bytes)),
-        Err(body) if is_event_stream(response.head()) => (body, Err("is an event stream")),
+        Err(body) if is_event_stream(head.head()) => (body, Err("is an event stream")),
         Err(body) => Box::pin(collect(body, max_size)).await,
     };
-    swap_body(response, body);
-    captured
-}
-
-/// actix lends no response's body, but a response can be taken apart.
-fn swap_body(response: &mut HttpResponse, body: BoxBody) -> BoxBody {
-    let (head, old) = mem::replace(response, HttpResponse::new(StatusCode::OK)).into_parts();
     *response = head.set_body(body);
-    old
+    captured
 }
 
 const TOO_LARGE: &str = "is larger than `max_response_size`";

@@ -6,7 +6,7 @@ use actix_web::{
     dev::ResponseHead,
     http::{
         StatusCode,
-        header::{self, HeaderMap, HeaderName, HeaderValue},
+        header::{self, HeaderName, HeaderValue},
     },
     web::Bytes,
 };
@@ -65,8 +65,9 @@ impl ReplyRules {
         body: &'a [u8],
     ) -> Reply<'a> {
         let all = response.headers();
+        let connection = all.get_all(header::CONNECTION).as_slice();
         let replayable =
-            all.iter().filter(|(name, _)| is_replayable(name, all) && self.keeps(name));
+            all.iter().filter(|(name, _)| is_replayable(name, connection) && self.keeps(name));
         let headers =
             replayable.map(|(name, value)| (name.as_str(), value.as_bytes().into())).collect();
         let body = if self.is_status_only { &[] } else { body };
@@ -105,9 +106,9 @@ impl Kept<'_> {
     }
 }
 
-fn is_replayable(name: &HeaderName, all: &HeaderMap) -> bool {
-    let is_listed = |connection: &HeaderValue| {
-        let mut options = connection.as_bytes().split(|&byte| byte == b',');
+fn is_replayable(name: &HeaderName, connection: &[HeaderValue]) -> bool {
+    let is_listed = |line: &HeaderValue| {
+        let mut options = line.as_bytes().split(|&byte| byte == b',');
         options.any(|option| option.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
     };
     let is_hop_by_hop = matches!(
@@ -122,6 +123,6 @@ fn is_replayable(name: &HeaderName, all: &HeaderMap) -> bool {
             | "trailer"
             | "transfer-encoding"
             | "upgrade"
-    ) || all.get_all(header::CONNECTION).any(is_listed);
+    ) || connection.iter().any(is_listed);
     !is_hop_by_hop && name != header::SET_COOKIE && name != header::DATE
 }

@@ -84,7 +84,7 @@ impl Seal {
             return Ok(sealed.into());
         };
         let (nonce, text, tag) = split(&mut sealed)?;
-        *nonce = rand::random();
+        rand::fill(nonce);
         let made = cipher
             .encrypt_inout_detached(
                 (&*nonce).into(),

@@ -6,6 +6,14 @@ use std::{
 
 /// The name of one operation in stores, logs and refusals: a SHA-256 of scope, method, route and
 /// key. It prints and parses as 64 hex digits.
+///
+/// ```
+/// use actix_web_idempotency::RecordId;
+///
+/// let text = "5e".repeat(32);
+/// assert_eq!(text.parse::<RecordId>().unwrap().to_string(), text);
+/// assert!(format!("0x{text}").parse::<RecordId>().is_err());
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordId([u8; 32]);
 

@@ -39,7 +39,7 @@ impl Lease {
     pub(in crate::store) fn new(id: RecordId, length: Duration, ttl: Duration) -> Self {
         Self {
             id,
-            owner: rand::random(),
+            owner: rand::random::<u128>().to_le_bytes(),
             length: in_whole_millis(length),
             ttl: in_whole_millis(ttl),
             #[cfg(feature = "redis")]
