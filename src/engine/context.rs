@@ -77,6 +77,7 @@ pub(crate) struct RequestContext {
 
 impl RequestContext {
     /// For a request without a key, inside this many other layers.
+    #[inline]
     pub(super) fn new(settings: Rc<Settings>, mut depths: [u8; 2]) -> Self {
         let own = &mut depths[usize::from(settings.options.key.is_standard())];
         *own = own.saturating_add(1);
@@ -153,6 +154,7 @@ pub(super) struct ContextGuard {
 }
 
 impl ContextGuard {
+    #[inline]
     pub(super) fn enter(
         request: &ServiceRequest,
         context: RequestContext,

@@ -44,6 +44,7 @@ impl Layer {
         Place { depth, is_marker: self.marker.is_some(), is_standard_header }
     }
 
+    #[inline]
     pub(super) fn context(
         &self,
         operation: Option<Keyed>,

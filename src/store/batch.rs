@@ -77,6 +77,7 @@ impl<C: Send, R: Send> Batches<C, R> {
 
     /// Joins the open batch, or starts one whose task `send` makes. That task runs after those
     /// that are ready now, which may join it.
+    #[inline(always)]
     pub(super) fn run<F, S>(
         &self,
         command: C,
@@ -120,6 +121,7 @@ impl<C: Send, R: Send> Batches<C, R> {
 }
 
 impl<C, R> Queue<C, R> {
+    #[inline(always)]
     fn push(&mut self, command: C, caller: Caller<R>) {
         self.commands.push(command);
         self.callers.push(caller);

@@ -57,6 +57,7 @@ impl Node {
     }
 
     /// `size` is that of the record that it moves. The server's own error is a value.
+    #[inline(always)]
     pub(super) fn run(
         self: &Arc<Self>,
         command: Command,

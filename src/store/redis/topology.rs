@@ -96,6 +96,7 @@ impl Topology {
     }
 
     /// `size` is that of the record that the command moves.
+    #[inline(always)]
     pub(super) fn run(
         self: &Arc<Self>,
         command: Command,
