@@ -1,8 +1,11 @@
 //! What is sent to a node, and how a batch of it becomes one pipeline. `claims.lua` describes the values.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    io::Write,
+    sync::{Arc, LazyLock},
+};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use redis::{Cmd, Pipeline, RedisWrite, Script, ToRedisArgs, Value};
 use smallvec::SmallVec;
 
@@ -194,17 +197,22 @@ fn script(
 struct Joined<'a, const N: usize>([&'a [u8]; N]);
 
 impl<const N: usize> ToRedisArgs for Joined<'_, N> {
+    #[inline(always)]
     fn write_redis_args<W: ?Sized + RedisWrite>(&self, out: &mut W) {
-        let mut argument = out.bufmut_for_next_arg(self.0.iter().map(|part| part.len()).sum());
-        self.0.iter().for_each(|part| argument.put_slice(part));
+        let mut argument = out.writer_for_next_arg();
+        // It writes to memory.
+        self.0.iter().for_each(|part| _ = argument.write_all(part));
     }
 }
 
 impl ToRedisArgs for Key {
     fn write_redis_args<W: ?Sized + RedisWrite>(&self, out: &mut W) {
-        let suffix =
-            self.large_of.map(|owner| format!(":{}", hex::encode(owner))).unwrap_or_default();
-        Joined([self.prefix.as_bytes(), &to_hex(self.id.as_bytes()), suffix.as_bytes()])
-            .write_redis_args(out);
+        let (prefix, id) = (self.prefix.as_bytes(), to_hex(self.id.as_bytes()));
+        match self.large_of {
+            None => Joined([prefix, &id]).write_redis_args(out),
+            Some(owner) => {
+                Joined([prefix, &id, b":", hex::encode(owner).as_bytes()]).write_redis_args(out)
+            }
+        }
     }
 }
