@@ -5,7 +5,7 @@ use std::{
     io,
     pin::Pin,
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
@@ -50,11 +50,21 @@ pub(super) struct Watched {
     stall: Option<LazyTimer>,
     /// With this, only once there is a transaction.
     reading: Option<Rc<Reading>>,
+    reader: WakeOnDrop,
+}
+
+/// actix stops reading while a body's buffer is full, and does not notice when the body is dropped.
+struct WakeOnDrop(Option<Waker>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Waker::wake);
+    }
 }
 
 impl Watched {
     pub(super) fn new(payload: Payload, reading: Option<Rc<Reading>>) -> Self {
-        Self { payload, stall: None, reading }
+        Self { payload, stall: None, reading, reader: WakeOnDrop(None) }
     }
 }
 
@@ -62,8 +72,11 @@ impl Stream for Watched {
     type Item = Result<Bytes, PayloadError>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        // The first reader is the connection's own task.
+        self.reader.0.get_or_insert_with(|| cx.waker().clone());
         if let Poll::Ready(item) = self.payload.poll_next_unpin(cx) {
             self.stall = None;
+            self.reader.0.take_if(|_| item.is_none());
             self.reading.iter().for_each(|reading| reading.progress.notify_one());
             return Poll::Ready(item);
         }

@@ -5,7 +5,7 @@ use std::{
     io, mem,
     rc::Rc,
     sync::{Arc, OnceLock},
-    task::{Poll, Waker, ready},
+    task::{Poll, ready},
     time::{Duration, Instant},
 };
 
@@ -148,7 +148,6 @@ impl Upload {
             body: request.take_payload(),
             hasher,
             fingerprint: Arc::default(),
-            waker: Waker::noop().clone(),
         }));
         request.set_payload(into_payload(reader(Rc::clone(&tee))));
         Ok(Self::Streaming(tee))
@@ -201,23 +200,11 @@ pub(super) struct Tee {
     /// `None` once the body has ended or broken.
     hasher: Option<Streaming>,
     fingerprint: Arc<OnceLock<Fingerprint>>,
-    /// That of its last reader.
-    waker: Waker,
-}
-
-impl Drop for Tee {
-    fn drop(&mut self) {
-        // actix stops reading while a body's buffer is full, and does not notice when it is dropped.
-        if self.hasher.is_some() {
-            self.waker.wake_by_ref();
-        }
-    }
 }
 
 fn reader(tee: Rc<RefCell<Tee>>) -> impl Stream<Item = Result<Bytes, PayloadError>> + Unpin {
     stream::poll_fn(move |cx| {
         let tee = &mut *tee.borrow_mut();
-        tee.waker.clone_from(cx.waker());
         let Some(hasher) = &mut tee.hasher else {
             return Poll::Ready(None);
         };

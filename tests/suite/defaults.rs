@@ -14,7 +14,6 @@ use actix_web::{
 use actix_web_idempotency::{Fallback, IDEMPOTENCY_KEY, Idempotent, RequireKey};
 use log::Level;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{
     Backend, Reply, Server, Setup, Spelling, logs,
@@ -168,20 +167,7 @@ async fn a_retry_that_never_ends_is_refused(setup: Setup) {
     let shop = setup.start();
     let call = shop.order("k").body(vec![0; 2 << 20]);
     let first = call.clone().await.ran(201);
-
-    let socket = call.clone().header("transfer-encoding", "chunked").write(0).await.unwrap();
-    let (mut reader, mut writer) = socket.into_split();
-    let chunk = [b"10000\r\n", &[0; 0x10000][..], b"\r\n"].concat();
-    let upload = async {
-        for _ in 0..1024 {
-            if writer.write_all(&chunk).await.is_err() {
-                break;
-            }
-        }
-    };
-    let mut line = [0; 12];
-    tokio::join!(upload, reader.read_exact(&mut line)).1.unwrap();
-    assert_eq!(&line, b"HTTP/1.1 422");
+    assert_eq!(call.clone().without_end().await, "HTTP/1.1 422");
     call.await.replays(&first);
 }
 

@@ -2,7 +2,10 @@
 
 use crate::support::Setup;
 
-everywhere!(only_a_2xx_ends_an_event_and_nothing_of_it_is_shown);
+everywhere!(
+    only_a_2xx_ends_an_event_and_nothing_of_it_is_shown,
+    a_delivery_that_is_left_unread_does_not_hang
+);
 
 async fn only_a_2xx_ends_an_event_and_nothing_of_it_is_shown(setup: Setup) {
     let shop = setup.start_with(|builder| {
@@ -30,4 +33,12 @@ async fn only_a_2xx_ends_an_event_and_nothing_of_it_is_shown(setup: Setup) {
     deliver("e2 first").to("/steps").doing("fail=b").await.ran(502);
     deliver("e2 second").to("/steps").await.ran(201);
     assert_eq!(shop.runs().await, 6 + 4);
+}
+
+async fn a_delivery_that_is_left_unread_does_not_hang(setup: Setup) {
+    let shop = setup.start_with(|builder| builder.webhook("sender", |_, _| Some("e1".to_owned())));
+    for _ in 0..2 {
+        assert_eq!(shop.unkeyed().doing("skip-body").without_end().await, "HTTP/1.1 201");
+    }
+    assert_eq!(shop.runs().await, 1);
 }
