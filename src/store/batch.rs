@@ -19,7 +19,7 @@ const MAX_LENGTH: usize = 64;
 const QUIET_AFTER: u8 = 4;
 const GATHERING_LIMIT: Duration = Duration::from_micros(500);
 
-pub(super) type Caller<R> = oneshot::Sender<Result<R, Error>>;
+pub(super) type ReplyTo<R> = oneshot::Sender<Result<R, Error>>;
 
 pub(super) struct Batches<C: Send, R: Send>(ThreadLocal<Mutex<OnThread<C, R>>>);
 
@@ -41,7 +41,7 @@ enum Traffic {
 /// Empty once it has been closed.
 struct Queue<C, R> {
     commands: Vec<C>,
-    callers: Vec<Caller<R>>,
+    callers: Vec<ReplyTo<R>>,
 }
 
 /// While it lives, the thread does not count as quiet.
@@ -58,7 +58,7 @@ impl<C, R> Drop for Alone<'_, C, R> {
 
 pub(super) struct Batch<C, R>(Arc<Mutex<Queue<C, R>>>);
 
-pub(super) struct Callers<R>(Vec<Caller<R>>);
+pub(super) struct Callers<R>(Vec<ReplyTo<R>>);
 
 impl<C: Send, R: Send> Batches<C, R> {
     pub(super) fn new() -> Self {
@@ -122,7 +122,7 @@ impl<C: Send, R: Send> Batches<C, R> {
 
 impl<C, R> Queue<C, R> {
     #[inline(always)]
-    fn push(&mut self, command: C, caller: Caller<R>) {
+    fn push(&mut self, command: C, caller: ReplyTo<R>) {
         self.commands.push(command);
         self.callers.push(caller);
     }
@@ -153,9 +153,9 @@ impl<C, R> Batch<C, R> {
 /// Leaves out the commands whose callers have stopped waiting.
 pub(super) fn still_wanted<C, R>(
     mut commands: Vec<C>,
-    mut callers: Vec<Caller<R>>,
+    mut callers: Vec<ReplyTo<R>>,
 ) -> (Vec<C>, Callers<R>) {
-    while let Some(index) = callers.iter().rposition(Caller::is_closed) {
+    while let Some(index) = callers.iter().rposition(ReplyTo::is_closed) {
         drop((commands.remove(index), callers.remove(index)));
     }
     (commands, Callers(callers))

@@ -1,6 +1,6 @@
 //! `Receipt` on each SQL store, used rightly and wrongly.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use actix_web_idempotency::{Issued, Receipt, ReceiptError};
 use futures_util::future::join_all;
@@ -21,6 +21,7 @@ on_stores!([postgres, sqlite, mariadb, mysql] [
     what_cannot_be_recorded_is_not_issued,
     a_long_transaction_makes_others_wait,
     a_holder_frozen_before_its_commit_harms_no_other_key,
+    a_record_lives_for_its_ttl_and_at_most_a_thousandth_more,
     expired_rows_are_deleted,
 ]);
 
@@ -184,6 +185,31 @@ async fn a_holder_frozen_before_its_commit_harms_no_other_key(backend: Backend) 
     frozen.signal(Signal::CONT);
     first.await.unwrap();
     orders.are_only(&retry.await.unwrap()).await;
+}
+
+async fn a_record_lives_for_its_ttl_and_at_most_a_thousandth_more(backend: Backend) {
+    let orders = Orders::create(&backend).await;
+    let expiry = match backend.place.starts_with("postgres") {
+        true => {
+            "SELECT (extract(epoch FROM expires_at) * 1000)::int8, 'ms' FROM idempotency_records"
+        }
+        false => "SELECT expires_at, 'ms' FROM idempotency_records",
+    };
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+    for (ttl, script) in
+        [86_400_000, 100_000].into_iter().flat_map(|ttl| [(ttl, ""), (ttl, "receipt=skip")])
+    {
+        let builder = backend.builder().ttl(Duration::from_millis(ttl as u64));
+        let shop = with_database(Server::shop(builder, Spelling::Data), &backend.place).await;
+        let held = shop.hold(order(&shop, script)).await;
+        pause(50).await;
+        let before = now();
+        shop.open_gate().await;
+        held.await.unwrap().unwrap().ran(201);
+        let end = orders.0.pairs(expiry).await[0].0;
+        assert!((before + ttl - 1..=now() + ttl + ttl / 1000).contains(&end), "{ttl} {script}");
+        orders.0.run("DELETE FROM idempotency_records").await;
+    }
 }
 
 async fn expired_rows_are_deleted(backend: Backend) {

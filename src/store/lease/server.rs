@@ -1,6 +1,9 @@
 //! The commands of one kind of server.
 
-use std::{any::Any, time::Duration};
+use std::{
+    any::Any,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use tokio::time::timeout;
@@ -8,7 +11,7 @@ use tokio::time::timeout;
 use crate::store::{
     contract::{ReceiptWriter, StoreFuture, Stored},
     error::Error,
-    expiry::in_whole_millis,
+    expiry::{in_whole_millis, millis},
     id::RecordId,
     transfer::time_for,
 };
@@ -31,10 +34,10 @@ pub struct Lease {
     /// How long the trace outlives the lease.
     pub ttl: Duration,
     /// Before the server can have seen it.
-    #[cfg(feature = "redis")]
-    pub(in crate::store) asked: std::time::Instant,
+    asked: Instant,
 }
 
+#[allow(dead_code, reason = "only the Redis and SQL stores use all of it")]
 impl Lease {
     pub(in crate::store) fn new(id: RecordId, length: Duration, ttl: Duration) -> Self {
         Self {
@@ -42,9 +45,19 @@ impl Lease {
             owner: rand::random::<u128>().to_le_bytes(),
             length: in_whole_millis(length),
             ttl: in_whole_millis(ttl),
-            #[cfg(feature = "redis")]
-            asked: std::time::Instant::now(),
+            asked: Instant::now(),
         }
+    }
+
+    /// How long a claim that is not renewed stays on the server.
+    pub(in crate::store) fn life_ms(&self) -> u64 {
+        millis(self.length) + millis(self.ttl)
+    }
+
+    /// Whether a record with this TTL may keep the claim's expiry, which is cheaper than setting one.
+    /// While the lease lasts, that is at least the TTL from now, and here at most a thousandth more.
+    pub(in crate::store) fn expiry_suits(&self, ttl: Duration) -> bool {
+        ttl == self.ttl && self.length <= ttl / 1000 && self.asked.elapsed() < self.length
     }
 }
 

@@ -108,7 +108,7 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
         [
             Verb::Claim(lease, Default::default()),
             act("renew"),
-            Verb::Act("take", Lease { owner: [1; 16], ..lease }, Bytes::new()),
+            Verb::Act("take", Lease::new(lease.id, second, second), Bytes::new()),
             act("abandon"),
             act("take"),
             act("release"),

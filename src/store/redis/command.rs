@@ -91,15 +91,7 @@ impl Command {
             Verb::Claim(lease, trace) => {
                 let ttl = digits(millis(lease.ttl));
                 let claim = Joined([b"C", &lease.owner, &ttl, NO_EARLIER_TRACE, trace]);
-                command.arg((
-                    "SET",
-                    &self.key,
-                    claim,
-                    "NX",
-                    "GET",
-                    "PX",
-                    millis(lease.length) + millis(lease.ttl),
-                ))
+                command.arg(("SET", &self.key, claim, "NX", "GET", "PX", lease.life_ms()))
             }
             Verb::Complete { .. } => return complete([self].into_iter(), 1, manner),
             Verb::Act(action, lease, trace) => (command.arg(script(CLAIMS, &CLAIMS_HASH, manner)))

@@ -127,10 +127,7 @@ impl LeaseServer for Redis {
             Box::pin(self.run_on(lease.id, Some(owner), set, record.len())).await?;
             (kind, value) = (b'L', [&owner, record.len().to_string().as_bytes()].concat().into());
         }
-        // A claim lives for its lease and its TTL. While the lease lasts, that is at least the TTL from
-        // now, and here at most a thousandth more.
-        let may_keep_expiry =
-            kind == b'R' && lease.length <= ttl / 1000 && lease.asked.elapsed() < lease.length;
+        let may_keep_expiry = kind == b'R' && lease.expiry_suits(ttl);
         let verb = Verb::Complete { owner, kind, value, ttl_ms: millis(ttl), may_keep_expiry };
         let reply = self.run(lease.id, verb).await?;
         Ok(matches!(reply.as_sequence().unwrap_or(std::slice::from_ref(&reply)), [Value::Int(1)]))

@@ -33,13 +33,14 @@ impl Command for Insert {
         connection: &mut D::Connection,
         statements: &Statements,
         batch: Vec<Self>,
+        follows_failure: bool,
     ) -> sqlx::Result<Vec<Option<Row>>> {
         let ids: Vec<_> = batch.iter().map(|claim| claim.0.id).collect();
         let mut claims: Vec<_> =
             batch.into_iter().map(|Self(lease, trace)| (lease, trace)).collect();
         // One order of locks, so that batches cannot deadlock.
         claims.sort_by_key(|(lease, _)| lease.id);
-        Ok(rows_of(&ids, D::claim(connection, statements, &claims).await?))
+        Ok(rows_of(&ids, D::claim(connection, statements, &claims, follows_failure).await?))
     }
 }
 
@@ -50,6 +51,7 @@ impl Command for Change {
         connection: &mut D::Connection,
         statements: &Statements,
         mut batch: Vec<Self>,
+        _: bool,
     ) -> sqlx::Result<Vec<Option<Row>>> {
         let ids: Vec<_> = batch.iter().map(|change| change.id).collect();
         batch.sort_by_key(|change| change.id);
@@ -71,6 +73,7 @@ impl Command for Query {
         connection: &mut D::Connection,
         _: &Statements,
         batch: Vec<Self>,
+        _: bool,
     ) -> sqlx::Result<Vec<Output>> {
         let mut outputs = Vec::new();
         for Self { sql, parameter, .. } in batch {

@@ -28,6 +28,7 @@ pub(super) trait Driver: Database {
         connection: &mut Self::Connection,
         statements: &Statements,
         claims: &[(Lease, Bytes)],
+        _follows_failure: bool,
     ) -> impl Future<Output = sqlx::Result<Output>> + Send {
         Self::query(connection, statements.claim(claims), None)
     }

@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{driver::Driver, statements::Statements};
 use crate::store::{
-    batch::{self, Caller},
+    batch::{self, ReplyTo},
     error::Error,
     transfer::time_for,
 };
@@ -35,6 +35,7 @@ pub(super) trait Command: Sized + Send + Sync + 'static {
         connection: &mut D::Connection,
         statements: &Statements,
         batch: Vec<Self>,
+        follows_failure: bool,
     ) -> impl Future<Output = sqlx::Result<Vec<Self::Reply>>> + Send;
 
     /// That of the record that it moves.
@@ -59,7 +60,7 @@ pub(super) struct Manner {
     pub(super) gathers: bool,
 }
 
-type Queued<C> = (C, Caller<<C as Command>::Reply>);
+type Queued<C> = (C, ReplyTo<<C as Command>::Reply>);
 type Queue<C> = Mutex<mpsc::UnboundedReceiver<Queued<C>>>;
 
 pub(super) struct Lane<C: Command>(mpsc::UnboundedSender<Queued<C>>);
@@ -92,8 +93,8 @@ async fn work<D: Driver, C: Command>(
     queue: Arc<Queue<C>>,
     gathers: bool,
 ) {
-    let (mut kept, mut plan_age) = (None::<PoolConnection<D>>, 0);
-    let mut statements = Statements::clone(&connections.statements);
+    let (mut kept, mut plan_age, mut has_failed) = (None::<PoolConnection<D>>, 0, false);
+    let statements = &*connections.statements;
     loop {
         let (mut batch, is_kept) = (Vec::new(), kept.is_some());
         let next = async {
@@ -137,7 +138,7 @@ async fn work<D: Driver, C: Command>(
             if plan_age == 0 {
                 D::forget_plans(&mut connection).await?;
             }
-            C::send::<D>(&mut connection, &statements, commands).await
+            C::send::<D>(&mut connection, statements, commands, has_failed).await
         };
         callers.answer(match timeout(limit, send).await {
             Ok(Ok(replies)) => {
@@ -154,8 +155,7 @@ async fn work<D: Driver, C: Command>(
                 Err(Error::TimedOut)
             }
         });
-        // After a failure the table may be locked, and sessions must not pile up behind that.
-        statements.prepares = connections.statements.prepares && kept.is_some();
+        has_failed = kept.is_none();
     }
 }
 

@@ -31,19 +31,16 @@ const DIALECT: Dialect = Dialect {
     transaction: ["BEGIN; ", "; COMMIT"],
     insert: ["INSERT IGNORE", ""],
     rows: ["SELECT ", " UNION ALL SELECT ", ""],
-    // An update cannot fail for want of a row. An overflow is an error in every `sql_mode`,
-    // which quotes its expression.
+    // An update cannot fail for want of a row. Here the second of two rows always meets one, which has
+    // no owner if the first made it. An overflow is an error in every `sql_mode`, and quotes its expression.
     receipt: |statements, lease, record, ttl| {
+        let (id, owner) = (statements.bytes(lease.id.as_bytes()), statements.bytes(&lease.owner));
         format!(
-            "INSERT INTO {table} (id, expires_at, data) SELECT {}, {expiry}, {record} \
-             FROM (SELECT 1 - COUNT(*) AS lost FROM {table} WHERE {} FOR UPDATE) AS claim \
-             WHERE 18446744073709551615 + lost * LENGTH('{LOST}') <> 1 \
-             ON DUPLICATE KEY UPDATE data = VALUES(data), expires_at = VALUES(expires_at), \
-             lease_until = NULL, earlier_expiry = NULL",
-            statements.bytes(lease.id.as_bytes()),
-            statements.held_by(lease),
-            expiry = statements.after(ttl),
-            table = statements.table
+            "INSERT INTO {} (id, expires_at, data) VALUES ({id}, 0, ''), ({id}, 1, '') ON DUPLICATE KEY UPDATE \
+             owner = IF(LENGTH('{LOST}') * (NOT (owner <=> {owner} AND (lease_until IS NOT NULL OR VALUES(expires_at)))) \
+             + 18446744073709551615, owner, NULL), {}",
+            statements.table,
+            statements.record_columns(lease, record, ttl)
         )
     },
     has_one_writer: false,
@@ -91,7 +88,7 @@ impl MySqlStore {
         let statements = Statements {
             dialect: &DIALECT,
             table: "idempotency_records".to_owned(),
-            prepares: false,
+            is_read_committed: true,
         };
         Ok(Self(LeaseStore::new(Sql::start(&pool, statements, name)?)))
     }

@@ -38,15 +38,12 @@ const DIALECT: Dialect = Dialect {
     rows: ["VALUES (", "), (", ")"],
     // An update cannot fail for want of a row. A path that is not one is an error that quotes it.
     receipt: |statements, lease, record, ttl| {
+        let (table, held) = (&statements.table, statements.held_by(lease));
         format!(
-            "INSERT INTO {table} (id, expires_at, data) SELECT {}, {expiry}, {record} \
-             WHERE json_extract('1', (SELECT CASE count(*) WHEN 1 THEN '$' ELSE '{LOST}' END FROM {table} WHERE {})) \
-             ON CONFLICT (id) DO UPDATE SET data = excluded.data, expires_at = excluded.expires_at, \
-             lease_until = NULL, earlier_expiry = NULL",
-            statements.bytes(lease.id.as_bytes()),
-            statements.held_by(lease),
-            expiry = statements.after(ttl),
-            table = statements.table
+            "INSERT INTO {table} (id, expires_at, data) \
+             VALUES (coalesce((SELECT id FROM {table} WHERE {held}), json_extract('1', '{LOST}')), 0, x'') \
+             ON CONFLICT (id) DO UPDATE SET {}",
+            statements.record_columns(lease, record, ttl)
         )
     },
     has_one_writer: true,
@@ -94,7 +91,7 @@ impl SqliteStore {
         let statements = Statements {
             dialect: &DIALECT,
             table: "idempotency_records".to_owned(),
-            prepares: false,
+            is_read_committed: true,
         };
         Ok(Self(LeaseStore::new(Sql::start(&pool, statements, name)?)))
     }

@@ -41,13 +41,11 @@ pub(super) struct Dialect {
     pub(super) time_limit: Duration,
 }
 
-#[derive(Clone)]
 pub(super) struct Statements {
     pub(super) dialect: &'static Dialect,
     pub(super) table: String,
-    /// Whether a batch of claims may go as a prepared statement. That is cheaper, but can neither
-    /// choose its isolation nor limit its wait for a locked table.
-    pub(super) prepares: bool,
+    /// Whether a session's own isolation suits claims, so that they need not choose one.
+    pub(super) is_read_committed: bool,
 }
 
 impl Statements {
@@ -79,11 +77,7 @@ impl Statements {
         let row = |(lease, trace): &(Lease, Bytes)| {
             let (id, owner, trace) =
                 (self.bytes(lease.id.as_bytes()), self.bytes(&lease.owner), self.bytes(trace));
-            format!(
-                "{id}, {owner}, {}, {}, {trace}",
-                millis(lease.length),
-                millis(lease.length) + millis(lease.ttl)
-            )
+            format!("{id}, {owner}, {}, {}, {trace}", millis(lease.length), lease.life_ms())
         };
         let rows = Vec::from_iter(claims.iter().map(row)).join(between);
         let asked = format!("WITH asked {ASKED} AS ({before}{rows}{after})");
@@ -125,12 +119,17 @@ impl Statements {
 
     /// `record` is an SQL expression.
     pub(super) fn complete(&self, lease: &Lease, record: &str, ttl: Duration) -> String {
-        format!(
-            "UPDATE {} SET data = {record}, expires_at = {}, lease_until = NULL, earlier_expiry = NULL WHERE {}",
-            self.table,
-            self.after(ttl),
-            self.held_by(lease)
-        )
+        let changes = self.record_columns(lease, record, ttl);
+        format!("UPDATE {} SET {changes} WHERE {}", self.table, self.held_by(lease))
+    }
+
+    /// The assignments that make a claim a record. An expiry that stays spares its index a write.
+    pub(super) fn record_columns(&self, lease: &Lease, record: &str, ttl: Duration) -> String {
+        let expiry = match lease.expiry_suits(ttl) {
+            true => String::new(),
+            false => format!(", expires_at = {}", self.after(ttl)),
+        };
+        format!("data = {record}{expiry}, lease_until = NULL, earlier_expiry = NULL")
     }
 
     /// `trace` is an SQL expression for this many bytes.

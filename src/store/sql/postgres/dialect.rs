@@ -13,6 +13,13 @@ use crate::store::{
     },
 };
 
+/// Less than the round trip's limit, so that the session stops waiting when the store does.
+macro_rules! lock_timeout {
+    () => {
+        "'1500ms'"
+    };
+}
+
 const HOUR: u64 = 3_600_000;
 
 pub(super) const DIALECT: Dialect = Dialect {
@@ -25,13 +32,17 @@ pub(super) const DIALECT: Dialect = Dialect {
     skip_locked: " FOR UPDATE SKIP LOCKED",
     // The statements of one message are a transaction.
     transaction: [
-        "set transaction isolation level read committed; set local lock_timeout = '1500ms'; ",
+        concat!(
+            "set transaction isolation level read committed; set local lock_timeout = ",
+            lock_timeout!(),
+            "; "
+        ),
         "",
     ],
     insert: ["INSERT", " ON CONFLICT DO NOTHING"],
     rows: ["VALUES (", "), (", ")"],
     receipt: |statements, lease, record, ttl| {
-        let completion = Completion {
+        let upsert = Upsert {
             id: &statements.bytes(lease.id.as_bytes()),
             owner: &statements.bytes(&lease.owner),
             record,
@@ -40,14 +51,14 @@ pub(super) const DIALECT: Dialect = Dialect {
             idle_limit: &format!("'{}'", idle_limit(lease)),
             is_open: "claim.lease_until IS NOT NULL",
         };
-        completion.statement(statements)
+        upsert.statement(statements)
     },
     has_one_writer: false,
     time_limit: ROUND_TRIP_LIMIT,
 };
 
 /// Ends a claim inside a handler's transaction. All are SQL expressions.
-pub(super) struct Completion<'a> {
+pub(super) struct Upsert<'a> {
     pub(super) id: &'a str,
     pub(super) owner: &'a str,
     pub(super) record: &'a str,
@@ -58,7 +69,7 @@ pub(super) struct Completion<'a> {
     pub(super) is_open: &'a str,
 }
 
-impl Completion<'_> {
+impl Upsert<'_> {
     /// An update cannot fail for want of a row. This leaves one without the owner in that case, and
     /// then fails on the timeout's value, which undoes it.
     pub(super) fn statement(&self, statements: &Statements) -> String {
@@ -92,16 +103,22 @@ impl Driver for Postgres {
         connection: &mut PgConnection,
         statements: &Statements,
         claims: &[(Lease, Bytes)],
+        follows_failure: bool,
     ) -> sqlx::Result<Output> {
-        if !statements.prepares {
+        // A prepared statement is cheaper, but can neither choose its isolation nor limit its wait for
+        // a locked table, behind which sessions must not pile up.
+        if follows_failure || !statements.is_read_committed {
             return Self::query(connection, statements.claim(claims), None).await;
         }
-        let is_new = "id NOT IN (SELECT id FROM standing) \
-                      AND (SELECT set_config('lock_timeout', '1500ms', true)) IS NOT NULL";
+        let is_new = concat!(
+            "id NOT IN (SELECT id FROM standing) AND (SELECT set_config('lock_timeout', ",
+            lock_timeout!(),
+            ", true)) IS NOT NULL"
+        );
         let sql = format!(
             "WITH asked {ASKED} AS (SELECT * FROM unnest((SELECT $1), (SELECT $2), (SELECT $3), (SELECT $4), (SELECT $5))), \
              standing AS ({}), made AS ({} RETURNING {}) TABLE standing UNION ALL TABLE made",
-            rows_of(statements, "asked", true),
+            look_up_each(statements, "asked", true),
             statements.insert("", is_new),
             statements.columns("data")
         );
@@ -110,9 +127,7 @@ impl Driver for Postgres {
             .bind(Vec::from_iter(leases().map(|lease| lease.id.as_bytes())))
             .bind(Vec::from_iter(leases().map(|lease| lease.owner)))
             .bind(Vec::from_iter(leases().map(|lease| millis(lease.length) as i64)))
-            .bind(Vec::from_iter(
-                leases().map(|lease| (millis(lease.length) + millis(lease.ttl)) as i64),
-            ))
+            .bind(Vec::from_iter(leases().map(|lease| lease.life_ms() as i64)))
             .bind(Vec::from_iter(claims.iter().map(|(_, trace)| &trace[..])));
         output_of!(connection, query).await
     }
@@ -123,7 +138,7 @@ impl Driver for Postgres {
         ids: &[RecordId],
         has_data: bool,
     ) -> sqlx::Result<Output> {
-        let sql = rows_of(statements, "unnest((SELECT $1)) AS asked (id)", has_data);
+        let sql = look_up_each(statements, "unnest((SELECT $1)) AS asked (id)", has_data);
         let ids = Vec::from_iter(ids.iter().map(RecordId::as_bytes));
         output_of!(connection, sqlx::query(AssertSqlSafe(sql)).bind(ids)).await
     }
@@ -134,7 +149,7 @@ impl Driver for Postgres {
 }
 
 /// Looks up each id of a table named `asked` on its own.
-fn rows_of(statements: &Statements, asked: &str, has_data: bool) -> String {
+fn look_up_each(statements: &Statements, asked: &str, has_data: bool) -> String {
     let row = statements.select("id = asked.id", &small_data(has_data));
     format!("SELECT found.* FROM {asked}, LATERAL ({row} LIMIT 1) AS found")
 }

@@ -69,10 +69,13 @@ impl PostgresStore {
         let isolation = sqlx::query_scalar("SELECT current_setting('transaction_isolation')");
         let isolation: String = isolation.fetch_one(&pool).await.map_err(failed)?;
         // Under a stricter one claims would conflict. Behind a pooler a session's setting would leak.
-        let prepares = isolation == "read committed";
+        let is_read_committed = isolation == "read committed";
         let description = format!("the Postgres store at {place}, table {table}");
-        let mut server =
-            Sql::start(&pool, Statements { dialect: &DIALECT, table, prepares }, description)?;
+        let mut server = Sql::start(
+            &pool,
+            Statements { dialect: &DIALECT, table, is_read_committed },
+            description,
+        )?;
         server.transactions = Some(Box::new(pool));
         Ok(Self(LeaseStore::new(server)))
     }

@@ -4,7 +4,7 @@ use std::{any::Any, time::Duration};
 
 use sqlx::{AssertSqlSafe, Connection, PgPool, PgTransaction};
 
-use super::dialect::{Completion, idle_limit};
+use super::dialect::{Upsert, idle_limit};
 use crate::store::{
     contract::{Hold, Store},
     error::Error,
@@ -14,7 +14,7 @@ use crate::store::{
 };
 
 /// The handler may have run a receipt in this very transaction, so the claim need not be open.
-const COMPLETION: Completion = Completion {
+const COMPLETION: Upsert = Upsert {
     id: "$1",
     owner: "$2",
     record: "$3",
