@@ -9,7 +9,6 @@ use super::{
     marker::{KeyRequired, route},
     outcome::Outcome,
     refusal::Refusal,
-    route::Route,
     scope::Scope,
     upload::{self, Upload},
 };
@@ -23,9 +22,7 @@ pub(super) async fn identify(
     outcome: &mut Outcome,
 ) -> Result<Option<Keyed>, Refusal> {
     let (settings, options) = (&*layer.settings, &layer.settings.options);
-    if !matches!(lookup, Lookup::Absent) {
-        outcome.route = Route::of(request.request());
-    }
+    outcome.route = layer.route;
     let is_in_body = matches!(lookup, Lookup::InBody(_));
     let Some(key) = read_key(lookup, request).await? else {
         if is_in_body && options.is_webhook() {

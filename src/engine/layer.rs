@@ -9,6 +9,7 @@ use super::{
     context::{Keyed, RequestContext},
     marker::Idempotent,
     outcome::Outcome,
+    route::Route,
     settings::Settings,
 };
 use crate::{
@@ -20,6 +21,8 @@ use crate::{
 pub(crate) struct Layer {
     pub(crate) settings: Rc<Settings>,
     pub(crate) marker: Option<Idempotent>,
+    /// `None` for a request without a key, too.
+    pub(crate) route: Option<&'static Route>,
     /// What the next layer further out has left in the request.
     pub(crate) outer: Option<Rc<RequestContext>>,
 }

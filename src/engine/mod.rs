@@ -18,7 +18,7 @@ pub(crate) mod outcome;
 pub(crate) mod refusal;
 mod replay;
 pub(crate) mod required;
-mod route;
+pub(crate) mod route;
 pub(crate) mod scope;
 pub(crate) mod serve;
 pub(crate) mod settings;

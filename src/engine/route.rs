@@ -10,7 +10,7 @@ use crate::key::without_names;
 
 /// Each is made once and kept, so that a label is `Copy`. An app declares only so many.
 #[derive(Debug)]
-pub(super) struct Route {
+pub(crate) struct Route {
     pub(super) pattern: String,
     pub(super) nameless: String,
 }
@@ -39,5 +39,27 @@ impl Route {
                 route
             })
         }))
+    }
+}
+
+/// The paths that one middleware has found to be their own pattern. Before routing, actix would try
+/// each of the app's patterns in turn.
+#[derive(Default)]
+pub(crate) struct PlainPaths(RefCell<Routes>);
+
+impl PlainPaths {
+    /// The same as [`Route::of`].
+    pub(crate) fn route(&self, request: &HttpRequest) -> Option<&'static Route> {
+        let path = request.path();
+        // Once routing has begun, guards have a say.
+        if request.match_info().unprocessed() != path {
+            return Route::of(request);
+        }
+        let mut known = self.0.borrow_mut();
+        known.get(path).copied().or_else(|| {
+            let route = Route::of(request)?;
+            known.extend((route.pattern == path).then_some((&*route.pattern, route)));
+            Some(route)
+        })
     }
 }

@@ -25,6 +25,7 @@ use crate::engine::{
     layer::Layer,
     marker::{Idempotent, route},
     required,
+    route::PlainPaths,
     serve::serve,
     settings::Settings,
 };
@@ -32,6 +33,7 @@ use crate::engine::{
 pub struct Middleware<S> {
     service: Rc<S>,
     kind: Kind,
+    plain_paths: PlainPaths,
     has_complained: Cell<bool>,
 }
 
@@ -89,6 +91,7 @@ impl Kind {
         ready(Ok(Middleware {
             service: Rc::new(service),
             kind: self,
+            plain_paths: PlainPaths::default(),
             has_complained: Cell::new(false),
         }))
     }
@@ -148,11 +151,7 @@ where
             entrance.leave_settings(&mut request);
             return self.pass(request);
         }
-        self.serve(
-            Layer { settings: Rc::clone(&entrance.shared.settings), marker: None, outer },
-            lookup,
-            request,
-        )
+        self.serve(Rc::clone(&entrance.shared.settings), None, outer, lookup, request)
     }
 }
 
@@ -175,29 +174,26 @@ where
         };
         match outer.settings.options.look_up_key(request.head()) {
             Lookup::Absent if outer.is_shared => self.pass(request),
-            lookup => self.serve(
-                Layer {
-                    settings: Rc::clone(&outer.settings),
-                    marker: Some(marker),
-                    outer: Some(outer),
-                },
-                lookup,
-                request,
-            ),
+            lookup => {
+                self.serve(Rc::clone(&outer.settings), Some(marker), Some(outer), lookup, request)
+            }
         }
     }
 
     fn serve(
         &self,
-        layer: Layer,
+        settings: Rc<Settings>,
+        marker: Option<Idempotent>,
+        outer: Option<Rc<RequestContext>>,
         lookup: Lookup,
         request: ServiceRequest,
     ) -> MiddlewareFuture<S::Future> {
-        let lookup =
-            if layer.settings.options.claims_at(layer.marker) { lookup } else { Lookup::Absent };
-        let outlives_client = !matches!(lookup, Lookup::Absent);
+        let lookup = if settings.options.claims_at(marker) { lookup } else { Lookup::Absent };
+        let may_have_key = !matches!(lookup, Lookup::Absent);
+        let route = may_have_key.then(|| self.plain_paths.route(request.request())).flatten();
+        let layer = Layer { settings, marker, route, outer };
         let future = boxed(|| serve(layer, lookup, request, Rc::clone(&self.service)));
-        MiddlewareFuture::Boxed { future: Detachable::new(future, outlives_client) }
+        MiddlewareFuture::Boxed { future: Detachable::new(future, may_have_key) }
     }
 
     #[inline]

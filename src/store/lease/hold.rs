@@ -28,6 +28,8 @@ pub(super) struct Kept<S> {
 pub(in crate::store) struct LeaseHold<S> {
     pub(super) kept: Arc<Kept<S>>,
     pub(in crate::store) lease: Lease,
+    /// Where the keeper has the lease.
+    pub(super) slot: usize,
     /// What the keeper must still tell the server.
     pub(super) on_drop: Option<Farewell>,
 }
@@ -112,6 +114,6 @@ impl<S: LeaseServer> Hold for LeaseHold<S> {
 
 impl<S> Drop for LeaseHold<S> {
     fn drop(&mut self) {
-        self.kept.keeper.unwatch(self.lease, self.on_drop);
+        self.kept.keeper.unwatch(self.slot, self.on_drop);
     }
 }

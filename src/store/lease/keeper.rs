@@ -15,6 +15,7 @@ use futures_util::{
     stream,
 };
 use parking_lot::Mutex;
+use slab::Slab;
 use tokio::{
     runtime,
     sync::mpsc,
@@ -62,8 +63,8 @@ struct Shared {
 
 #[derive(Default)]
 struct Claims {
-    /// By owner, with whether the claim has seen a tick. Most end before their second.
-    held: HashMap<[u8; 16], (Lease, bool)>,
+    /// With whether the claim has seen a tick. Most end before their second.
+    held: Slab<(Lease, bool)>,
     ending: HashMap<RecordId, Vec<Unsettled>>,
 }
 
@@ -92,22 +93,22 @@ impl Keeper {
         Ok(Self { shared, bell })
     }
 
-    /// Returns this process's earlier claims on the id that no handler ran for. They must be released
-    /// first, or one whose lease has ended would look like an interruption.
-    pub(super) fn watch(&self, lease: Lease) -> Vec<Lease> {
+    /// Returns the lease's slot, and this process's earlier claims on the id that no handler ran for. They
+    /// must be released first, or one whose lease has ended would look like an interruption.
+    pub(super) fn watch(&self, lease: Lease) -> (usize, Vec<Lease>) {
         self.note_ttl(lease.ttl);
         let mut claims = self.shared.claims.lock();
-        claims.held.insert(lease.owner, (lease, false));
+        let slot = claims.held.insert((lease, false));
         let earlier = claims.ending.get(&lease.id).into_iter().flatten();
-        earlier
-            .filter(|claim| claim.farewell == Farewell::Release)
-            .map(|claim| claim.lease)
-            .collect()
+        let unanswered = earlier.filter(|claim| claim.farewell == Farewell::Release);
+        (slot, unanswered.map(|claim| claim.lease).collect())
     }
 
-    pub(super) fn unwatch(&self, lease: Lease, farewell: Option<Farewell>) {
+    pub(super) fn unwatch(&self, slot: usize, farewell: Option<Farewell>) {
         let mut claims = self.shared.claims.lock();
-        claims.held.remove(&lease.owner);
+        let Some((lease, _)) = claims.held.try_remove(slot) else {
+            return;
+        };
         if let Some(farewell) = farewell.filter(|_| claims.ending.len() < BACKLOG) {
             let unsettled = Unsettled {
                 lease,
@@ -131,8 +132,8 @@ async fn renew(server: &Arc<impl LeaseServer>, shared: &Shared, length: Duration
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let due: Vec<Lease> = (shared.claims.lock().held.values_mut())
-            .filter_map(|(lease, seen)| mem::replace(seen, true).then_some(*lease))
+        let due: Vec<Lease> = (shared.claims.lock().held.iter_mut())
+            .filter_map(|(_, (lease, seen))| mem::replace(seen, true).then_some(*lease))
             .collect();
         // Not awaited, so that one frozen shard delays no other's next renewal.
         for batch in due.chunks(RENEWAL_BATCH) {

@@ -81,8 +81,8 @@ impl<S: LeaseServer> LeaseStore<S> {
     ) -> Result<Claim, Error> {
         let (kept, lease) = (Arc::clone(self.kept()?), Lease::new(id, self.length, ttl));
         // Renewed from now on: a blocked worker may read the reply long after the server sent it.
-        let unanswered = kept.keeper.watch(lease);
-        let mut hold = LeaseHold { kept, lease, on_drop: None };
+        let (slot, unanswered) = kept.keeper.watch(lease);
+        let mut hold = LeaseHold { kept, lease, slot, on_drop: None };
         for earlier in &unanswered {
             Box::pin(Farewell::Release.send(&*self.server, earlier)).await?;
         }

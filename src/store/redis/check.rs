@@ -96,7 +96,7 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
     let leases =
         (0..PROBE_KEYS).map(|_| Lease::new(rand::random::<[u8; 32]>().into(), second, second));
     let lives = |lease: Lease| {
-        let act = |action| Verb::Act(action, lease, Bytes::new());
+        let act = |action| Verb::act(action, &lease, Bytes::new());
         let complete = Verb::Complete {
             owner: lease.owner,
             kind: b'R',
@@ -106,9 +106,9 @@ async fn probe(node: &Node, prefix: &str) -> Result<Vec<Value>, Error> {
         };
         let key = Key { prefix: prefix.into(), id: lease.id, large_of: None };
         [
-            Verb::Claim(lease, Default::default()),
+            Verb::claim(&lease, b""),
             act("renew"),
-            Verb::Act("take", Lease::new(lease.id, second, second), Bytes::new()),
+            Verb::act("take", &Lease::new(lease.id, second, second), Bytes::new()),
             act("abandon"),
             act("take"),
             act("release"),

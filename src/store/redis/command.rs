@@ -39,7 +39,10 @@ pub(super) struct Command {
 #[derive(Clone)]
 pub(super) enum Verb {
     /// Settles a first request and a replay, at a fraction of a script's cost.
-    Claim(Lease, SmallVec<[u8; 24]>),
+    Claim {
+        value: SmallVec<[u8; 64]>,
+        life_ms: u64,
+    },
     /// A `GET` that may join others, and then reads a value of another type as none.
     Glance,
     /// `value` follows `kind`, which is `R` or `L`.
@@ -52,11 +55,26 @@ pub(super) enum Verb {
         may_keep_expiry: bool,
     },
     /// An action of `claims.lua`.
-    Act(&'static str, Lease, Bytes),
+    Act(&'static str, Box<Lease>, Bytes),
     /// One that needs no lease.
     Ask(&'static str),
     Get,
     Set(Bytes, u64),
+}
+
+impl Verb {
+    #[inline(always)]
+    pub(super) fn claim(lease: &Lease, trace: &[u8]) -> Self {
+        let mut value = SmallVec::new();
+        for part in [b"C", &lease.owner[..], &digits(millis(lease.ttl)), NO_EARLIER_TRACE, trace] {
+            value.extend_from_slice(part);
+        }
+        Self::Claim { value, life_ms: lease.life_ms() }
+    }
+
+    pub(super) fn act(action: &'static str, lease: &Lease, trace: Bytes) -> Self {
+        Self::Act(action, Box::new(*lease), trace)
+    }
 }
 
 /// How a pipeline is put together.
@@ -88,10 +106,8 @@ impl Command {
     pub(super) fn to_redis(&self, manner: Manner) -> Cmd {
         let mut command = Cmd::with_capacity(9, self.key.prefix.len() + 192);
         match &self.verb {
-            Verb::Claim(lease, trace) => {
-                let ttl = digits(millis(lease.ttl));
-                let claim = Joined([b"C", &lease.owner, &ttl, NO_EARLIER_TRACE, trace]);
-                command.arg(("SET", &self.key, claim, "NX", "GET", "PX", lease.life_ms()))
+            Verb::Claim { value, life_ms } => {
+                command.arg(("SET", &self.key, &value[..], "NX", "GET", "PX", life_ms))
             }
             Verb::Complete { .. } => return complete([self].into_iter(), 1, manner),
             Verb::Act(action, lease, trace) => (command.arg(script(CLAIMS, &CLAIMS_HASH, manner)))

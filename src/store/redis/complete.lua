@@ -4,14 +4,14 @@
 -- A claim that starts with just those bytes leaves its expiry to the record, which is cheaper than
 -- setting one. The caller adds a "!" to rule that out.
 -- A missing key, as after a restart, takes the record too: nobody else has claimed it.
-local call, sub, match, keys, args = redis.call, string.sub, string.match, KEYS, ARGV
+local call, find, keys, args = redis.call, string.find, KEYS, ARGV
 local olds, stored = call('MGET', unpack(keys)), nil
 for i = 1, #keys do
   local old, terms, value = olds[i], args[2 * i - 1], args[2 * i]
-  if old and #terms == 30 and sub(old, 1, 30) == terms then
+  if old and find(old, terms, 1, true) == 1 then
     call('SET', keys[i], value, 'KEEPTTL')
-  elseif not old or sub(old, 1, 17) == sub(terms, 1, 17) then
-    call('SET', keys[i], value, 'PX', match(terms, '[1-9]%d*', 18))
+  elseif not old or old:sub(1, 17) == terms:sub(1, 17) then
+    call('SET', keys[i], value, 'PX', terms:match('[1-9]%d*', 18))
   elseif old ~= value then
     stored = stored or {}
     stored[i] = 0

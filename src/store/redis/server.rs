@@ -57,7 +57,7 @@ impl Redis {
     }
 
     async fn act(&self, action: &'static str, lease: &Lease) -> Result<(), Error> {
-        self.run(lease.id, Verb::Act(action, *lease, Bytes::new())).await.map(drop)
+        self.run(lease.id, Verb::act(action, lease, Bytes::new())).await.map(drop)
     }
 
     /// The owner of the id's large record, if it has one.
@@ -84,10 +84,10 @@ fn read_large(value: &[u8]) -> Option<([u8; 16], usize)> {
 
 impl LeaseServer for Redis {
     async fn claim(&self, lease: &Lease, trace: &[u8]) -> Result<LeaseStatus, Error> {
-        let mut reply = self.run(lease.id, Verb::Claim(*lease, trace.into())).await?;
+        let mut reply = self.run(lease.id, Verb::claim(lease, trace)).await?;
         if matches!(&reply, Value::BulkString(value) if value.starts_with(b"C")) {
             reply = Box::pin(
-                self.run(lease.id, Verb::Act("take", *lease, Bytes::copy_from_slice(trace))),
+                self.run(lease.id, Verb::act("take", lease, Bytes::copy_from_slice(trace))),
             )
             .await?;
         }
@@ -144,7 +144,7 @@ impl LeaseServer for Redis {
     }
 
     async fn checkpoint(&self, lease: &Lease, trace: &Bytes) -> Result<bool, Error> {
-        let verb = Verb::Act("checkpoint", *lease, trace.clone());
+        let verb = Verb::act("checkpoint", lease, trace.clone());
         Ok(self.run_on(lease.id, None, verb, trace.len()).await? == Value::Int(1))
     }
 
