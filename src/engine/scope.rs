@@ -42,8 +42,9 @@ impl<'a> Caller<'a> {
     /// A header's value, if it is there and is text.
     pub fn header(&self, name: &str) -> Option<String> {
         // Parsing the name would allocate.
-        let name = self.headers().keys().find(|own| own.as_str().eq_ignore_ascii_case(name))?;
-        Some(self.headers().get(name)?.to_str().ok()?.to_owned())
+        let (_, value) =
+            self.headers().iter().find(|(own, _)| own.as_str().eq_ignore_ascii_case(name))?;
+        Some(value.to_str().ok()?.to_owned())
     }
 
     /// The whole request, for its cookies or its path.
