@@ -13,6 +13,7 @@ pub(crate) mod issuer;
 pub(crate) mod key_source;
 pub(crate) mod layer;
 pub(crate) mod marker;
+mod next_poll;
 pub(crate) mod once;
 pub(crate) mod outcome;
 pub(crate) mod refusal;

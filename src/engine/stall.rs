@@ -46,8 +46,7 @@ impl Reading {
 /// A body that breaks off when it stalls.
 pub(super) struct Watched {
     pub(super) payload: Payload,
-    /// `None` until it has had to wait.
-    stall: Option<LazyTimer>,
+    stall: LazyTimer,
     /// With this, only once there is a transaction.
     reading: Option<Rc<Reading>>,
     reader: WakeOnDrop,
@@ -64,7 +63,7 @@ impl Drop for WakeOnDrop {
 
 impl Watched {
     pub(super) fn new(payload: Payload, reading: Option<Rc<Reading>>) -> Self {
-        Self { payload, stall: None, reading, reader: WakeOnDrop(None) }
+        Self { payload, stall: LazyTimer::default(), reading, reader: WakeOnDrop(None) }
     }
 }
 
@@ -75,7 +74,7 @@ impl Stream for Watched {
         // The first reader is the connection's own task.
         self.reader.0.get_or_insert_with(|| cx.waker().clone());
         if let Poll::Ready(item) = self.payload.poll_next_unpin(cx) {
-            self.stall = None;
+            self.stall = LazyTimer::default();
             self.reader.0.take_if(|_| item.is_none());
             self.reading.iter().for_each(|reading| reading.progress.notify_one());
             return Poll::Ready(item);
@@ -86,14 +85,7 @@ impl Stream for Watched {
                 return Poll::Pending;
             }
         }
-        // actix calls a service just before it passes on the body that came with the head, so a
-        // timer is worth its cost only at a second look.
-        let Some(stall) = &mut self.stall else {
-            self.stall = Some(LazyTimer::default());
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        };
-        ready!(stall.poll(STALL_LIMIT, cx));
+        ready!(self.stall.poll(STALL_LIMIT, cx));
         let stalled = io::Error::new(io::ErrorKind::TimedOut, "the upload stalled for 30 s");
         Poll::Ready(Some(Err(PayloadError::Io(stalled))))
     }
