@@ -42,20 +42,15 @@ impl Route {
     }
 }
 
-/// The paths that one middleware has found to be their own pattern. Before routing, actix would try
-/// each of the app's patterns in turn.
+/// The paths that one middleware has found to be their own pattern, since actix would try each of the
+/// app's patterns in turn. At any one place in an app, a path always has the same route.
 #[derive(Default)]
 pub(crate) struct PlainPaths(RefCell<Routes>);
 
 impl PlainPaths {
     /// The same as [`Route::of`].
     pub(crate) fn route(&self, request: &HttpRequest) -> Option<&'static Route> {
-        let path = request.path();
-        // Once routing has begun, guards have a say.
-        if request.match_info().unprocessed() != path {
-            return Route::of(request);
-        }
-        let mut known = self.0.borrow_mut();
+        let (path, mut known) = (request.path(), self.0.borrow_mut());
         known.get(path).copied().or_else(|| {
             let route = Route::of(request)?;
             known.extend((route.pattern == path).then_some((&*route.pattern, route)));

@@ -12,6 +12,7 @@ use actix_web::{
     post, web,
 };
 use actix_web_idempotency::{Builder, Idempotency, Idempotent, RequireKey, store::MemoryStore};
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use log::Level;
 
 use crate::support::{
@@ -269,6 +270,43 @@ async fn a_request_that_outer_middleware_drops_unpolled_does_not_run() {
     crate::support::pause(100).await;
     shop.order("k").header("x-allowed", "1").await.ran(201);
     assert_eq!(shop.runs().await, 1);
+}
+
+#[actix_web::test]
+async fn outer_middleware_that_polls_only_when_woken_is_woken() {
+    let builder = builder().scope(|_| Some("all"));
+    let shop = Server::of(move || {
+        let orders = web::resource("/orders").app_data(Idempotent).to(handle);
+        App::new().service(orders).wrap(builder.clone()).wrap_fn(|request, next| {
+            let mut responses = FuturesUnordered::from_iter([next.call(request)]);
+            async move { responses.next().await.unwrap() }
+        })
+    });
+    shop.order("alone").await.ran(201);
+    join_all((0..50).map(|key| shop.order(&key.to_string()).into_future())).await;
+    assert_eq!(shop.runs().await, 51);
+}
+
+#[actix_web::test]
+async fn a_path_keeps_its_route_whatever_came_before() {
+    let builder = builder();
+    let start = || {
+        let builder = builder.clone();
+        Server::of(move || {
+            let resource = |pattern| web::resource(pattern).wrap(Idempotent);
+            App::new()
+                .wrap(builder.clone())
+                .wrap(from_fn(authenticate))
+                .service(resource("/o/new").guard(guard::Header("x-version", "2")).to(handle))
+                .service(resource("/o/{id}").to(handle))
+        })
+    };
+    let (used, fresh) = (start(), start());
+    for key in ["a", "b", "c", "d"] {
+        used.order(key).to("/o/new").header("x-version", "2").await.ran(201);
+    }
+    let first = used.order("a").to("/o/new").await.ran(201);
+    fresh.order("a").to("/o/new").await.replays(&first);
 }
 
 #[actix_web::test]
