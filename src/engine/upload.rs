@@ -52,9 +52,12 @@ impl Start {
 /// Reads ahead, and puts what it read back.
 pub(super) async fn peek(request: &mut ServiceRequest) -> Result<Start, Error> {
     let mut body = Watched::new(request.take_payload(), None);
-    let mut early = body.payload.next().now_or_never();
-    if early.is_none() {
-        next_poll().await;
+    let mut early = None;
+    if let Payload::H1 { payload } = &mut body.payload {
+        early = payload.next().now_or_never();
+        if early.is_none() {
+            next_poll().await;
+        }
     }
     // Most bodies come in one chunk, which is not copied.
     let (mut first, mut joined) = (Bytes::new(), BytesMut::new());

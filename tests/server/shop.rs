@@ -43,7 +43,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
-pub(crate) use self::database::Database;
+pub(crate) use self::database::{Database, order_with_receipt};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spelling {
@@ -154,7 +154,7 @@ pub(crate) fn routes(spelling: Spelling, state: web::Data<State>) -> App<impl Fa
         mark(web::resource("/brief").to(handle), Idempotent.ttl(1));
         mark(web::resource("/strict").route(web::to(handle).wrap(RequireKey)), Idempotent);
         #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
-        mark(web::resource("/receipt").to(database::order_with_receipt), Idempotent);
+        mark(web::resource("/receipt").to(order_with_receipt), Idempotent);
         #[cfg(feature = "postgres")]
         mark(web::resource("/tx").to(insert_order), Idempotent);
         #[cfg(feature = "postgres")]

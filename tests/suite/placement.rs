@@ -283,7 +283,9 @@ async fn outer_middleware_that_polls_only_when_woken_is_woken() {
         })
     });
     shop.order("alone").await.ran(201);
-    join_all((0..50).map(|key| shop.order(&key.to_string()).into_future())).await;
+    for reply in join_all((0..50).map(|key| shop.order(&key.to_string()).into_future())).await {
+        reply.ran(201);
+    }
     assert_eq!(shop.runs().await, 51);
 }
 

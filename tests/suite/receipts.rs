@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use actix_web_idempotency::{Issued, Receipt, ReceiptError};
+use actix_web::{App, middleware::from_fn, web};
+use actix_web_idempotency::{Idempotent, Issued, Receipt, ReceiptError};
 use futures_util::future::join_all;
 use log::Level;
 use rustix::process::Signal;
@@ -189,26 +190,47 @@ async fn a_holder_frozen_before_its_commit_harms_no_other_key(backend: Backend) 
 
 async fn a_record_lives_for_its_ttl_and_at_most_a_thousandth_more(backend: Backend) {
     let orders = Orders::create(&backend).await;
-    let expiry = match backend.place.starts_with("postgres") {
-        true => {
-            "SELECT (extract(epoch FROM expires_at) * 1000)::int8, 'ms' FROM idempotency_records"
-        }
-        false => "SELECT expires_at, 'ms' FROM idempotency_records",
+    let (expiry, age_by_an_hour) = match backend.place.starts_with("postgres") {
+        true => (
+            "SELECT (extract(epoch FROM expires_at) * 1000)::int8, 'ms' FROM idempotency_records",
+            "UPDATE idempotency_records SET expires_at = expires_at - interval '1 hour'",
+        ),
+        false => (
+            "SELECT expires_at, 'ms' FROM idempotency_records",
+            "UPDATE idempotency_records SET expires_at = expires_at - 3600000",
+        ),
     };
-    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
-    for (ttl, script) in
-        [86_400_000, 100_000].into_iter().flat_map(|ttl| [(ttl, ""), (ttl, "receipt=skip")])
-    {
-        let builder = backend.builder().ttl(Duration::from_millis(ttl as u64));
-        let shop = with_database(Server::shop(builder, Spelling::Data), &backend.place).await;
-        let held = shop.hold(order(&shop, script)).await;
-        pause(50).await;
-        let before = now();
-        shop.open_gate().await;
-        held.await.unwrap().unwrap().ran(201);
-        let end = orders.0.pairs(expiry).await[0].0;
-        assert!((before + ttl - 1..=now() + ttl + ttl / 1000).contains(&end), "{ttl} {script}");
-        orders.0.run("DELETE FROM idempotency_records").await;
+    let (day, now) = (86_400, || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64);
+    let cases = [
+        (day, day, false),
+        (day, day, true),
+        (day, 7 * day, false),
+        (7 * day, day, false),
+        (100, 100, false),
+    ];
+    for (claimed_for, ttl, has_stalled) in cases {
+        for script in ["", "receipt=skip"] {
+            let builder = backend.builder().ttl(claimed_for);
+            let shop = Server::of(move || {
+                let route = web::resource("/receipt")
+                    .app_data(Idempotent.ttl(ttl))
+                    .to(shop::order_with_receipt);
+                App::new().wrap(builder.clone()).wrap(from_fn(shop::authenticate)).service(route)
+            });
+            let (shop, ttl) = (with_database(shop, &backend.place).await, ttl as i64 * 1000);
+            let held = shop.hold(order(&shop, script)).await;
+            if has_stalled {
+                orders.0.run(age_by_an_hour).await;
+            }
+            pause(50).await;
+            let before = now();
+            shop.open_gate().await;
+            held.await.unwrap().unwrap().ran(201);
+            let end = orders.0.pairs(expiry).await[0].0;
+            let allowed = before + ttl - 1..=now() + ttl + ttl / 1000;
+            assert!(allowed.contains(&end), "{claimed_for} {ttl} {has_stalled} {script}");
+            orders.0.run("DELETE FROM idempotency_records").await;
+        }
     }
 }
 

@@ -36,7 +36,7 @@ const DIALECT: Dialect = Dialect {
     receipt: |statements, lease, record, ttl| {
         let (id, owner) = (statements.bytes(lease.id.as_bytes()), statements.bytes(&lease.owner));
         format!(
-            "INSERT INTO {} (id, expires_at, data) VALUES ({id}, 0, ''), ({id}, 1, '') ON DUPLICATE KEY UPDATE \
+            "INSERT INTO {} (id, expires_at, data) VALUES ({id}, 0, 0), ({id}, 1, 0) ON DUPLICATE KEY UPDATE \
              owner = IF(LENGTH('{LOST}') * (NOT (owner <=> {owner} AND (lease_until IS NOT NULL OR VALUES(expires_at)))) \
              + 18446744073709551615, owner, NULL), {}",
             statements.table,

@@ -123,13 +123,16 @@ impl Statements {
         format!("UPDATE {} SET {changes} WHERE {}", self.table, self.held_by(lease))
     }
 
-    /// The assignments that make a claim a record. An expiry that stays spares its index a write.
+    /// The assignments that make a claim a record. An expiry that stays spares its index a write. The
+    /// database has the last word on that, since a receipt may run long after it was issued.
     pub(super) fn record_columns(&self, lease: &Lease, record: &str, ttl: Duration) -> String {
-        let expiry = match lease.expiry_suits(ttl) {
-            true => String::new(),
-            false => format!(", expires_at = {}", self.after(ttl)),
+        let expiry = match self.after(ttl) {
+            end if lease.expiry_suits(ttl) => {
+                format!("CASE WHEN expires_at < {end} THEN {end} ELSE expires_at END")
+            }
+            end => end,
         };
-        format!("data = {record}{expiry}, lease_until = NULL, earlier_expiry = NULL")
+        format!("data = {record}, expires_at = {expiry}, lease_until = NULL, earlier_expiry = NULL")
     }
 
     /// `trace` is an SQL expression for this many bytes.
