@@ -45,6 +45,7 @@ pub(super) struct Statements {
     pub(super) dialect: &'static Dialect,
     pub(super) table: String,
     /// Whether a session's own isolation suits claims, so that they need not choose one.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub(super) is_read_committed: bool,
 }
 
