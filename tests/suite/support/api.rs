@@ -175,11 +175,11 @@ impl Call {
         String::from_utf8_lossy(&line).into_owned()
     }
 
-    /// As `status_line`, from a client that sends chunks until the server stops it, or 64 MiB of them.
+    /// As `status_line`, from a client that sends zeros until the server stops it, or 64 MiB of them.
     pub(crate) async fn without_end(self) -> String {
         let socket = self.body("").header("transfer-encoding", "chunked").write(0).await.unwrap();
         let (mut reader, mut writer) = socket.into_split();
-        let chunk = [b"10000\r\n", &[b'x'; 0x10000][..], b"\r\n"].concat();
+        let chunk = [b"10000\r\n", &[0; 0x10000][..], b"\r\n"].concat();
         let upload = async {
             for _ in 0..1024 {
                 if writer.write_all(&chunk).await.is_err() {
