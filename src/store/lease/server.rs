@@ -37,7 +37,10 @@ pub struct Lease {
     asked: Instant,
 }
 
-#[allow(dead_code, reason = "only the Redis and SQL stores use all of it")]
+#[cfg_attr(
+    not(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql")),
+    allow(dead_code)
+)]
 impl Lease {
     pub(in crate::store) fn new(id: RecordId, length: Duration, ttl: Duration) -> Self {
         Self {
