@@ -2,18 +2,12 @@
 
 mod support;
 
-use std::{future::ready, hint::black_box, time::Duration};
+use std::{future::ready, time::Duration};
 
-use actix_web::{
-    App, FromRequest, HttpRequest,
-    dev::{Payload, Service},
-    http::header::HeaderName,
-    rt::System,
-    test, web,
-};
-use actix_web_idempotency::{IDEMPOTENCY_KEY, Idempotent, RequireKey};
+use actix_web::{App, FromRequest, HttpRequest, dev::Payload, rt::System, test, web};
+use actix_web_idempotency::{Idempotent, RequireKey};
 use criterion::Criterion;
-use support::{builder, fresh_key, in_steps, keyed, order, time_calls, unkeyed};
+use support::{builder, fresh_key, in_steps, keyed, order, time_calls};
 
 struct User;
 
@@ -41,21 +35,9 @@ fn main() {
         .measurement_time(second * 2)
         .configure_from_args();
 
-    let bare = system.block_on(test::init_service(App::new().configure(routes)));
     let wrapped =
         |builder| system.block_on(test::init_service(App::new().wrap(builder).configure(routes)));
     let default = wrapped(builder());
-    let no_key = || unkeyed("/data").to_request();
-    criterion.bench_function("no key/bare", |b| time_calls(b, &system, &bare, no_key));
-    // The least that any such middleware does.
-    let looking = App::new().configure(routes).wrap_fn(|request, next| {
-        static KEY: HeaderName = IDEMPOTENCY_KEY;
-        black_box(request.headers().contains_key(&KEY));
-        next.call(request)
-    });
-    let looking = system.block_on(test::init_service(looking));
-    criterion.bench_function("no key/one look", |b| time_calls(b, &system, &looking, no_key));
-    criterion.bench_function("no key/wrapped", |b| time_calls(b, &system, &default, no_key));
 
     for (name, path, app) in [
         ("app_data", "/data", &default),

@@ -63,27 +63,27 @@ pub(crate) async fn call(app: &impl App, request: Request) {
     assert!(response.status().is_success(), "{}", response.status());
 }
 
-/// Times calls one after another. Making the requests is not counted.
 pub(crate) fn time_calls(
     bencher: &mut Bencher<'_>,
     system: &SystemRunner,
     app: &impl App,
     request: impl Fn() -> Request,
 ) {
-    bencher.iter_custom(|count| {
-        system.block_on(async {
-            let mut total = Duration::ZERO;
-            for start in (0..count).step_by(32) {
-                let requests: Vec<_> = (start..count.min(start + 32)).map(|_| request()).collect();
-                let started = Instant::now();
-                for request in requests {
-                    call(app, request).await;
-                }
-                total += started.elapsed();
-            }
-            total
-        })
-    });
+    bencher.iter_custom(|count| system.block_on(time_of(count, app, &request)));
+}
+
+/// Makes `count` calls one after another. Making the requests is not counted.
+pub(crate) async fn time_of(count: u64, app: &impl App, request: impl Fn() -> Request) -> Duration {
+    let mut total = Duration::ZERO;
+    for start in (0..count).step_by(32) {
+        let requests: Vec<_> = (start..count.min(start + 32)).map(|_| request()).collect();
+        let started = Instant::now();
+        for request in requests {
+            call(app, request).await;
+        }
+        total += started.elapsed();
+    }
+    total
 }
 
 pub(crate) fn print_percentiles(name: &str, mut samples: Vec<Duration>) {
