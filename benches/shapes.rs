@@ -1,12 +1,18 @@
-//! What each shape of body costs a worker, beside the same number of plain bytes.
+//! What each shape of body costs a worker, beside the same number of plain bytes. For JSON, the floor
+//! is what it costs only to check the syntax and hash the bytes.
 
 mod support;
 
-use std::time::{Duration, Instant};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use actix_web::{App, HttpResponse, test::init_service, web};
 use actix_web_idempotency::Idempotent;
+use jiter::Jiter;
 use rand::seq::SliceRandom;
+use sha2::{Digest, Sha256};
 use support::{builder, call, fresh_key, keyed};
 
 const JSON: &str = "application/json";
@@ -32,6 +38,7 @@ fn shapes(size: usize) -> Vec<(&'static str, &'static str, String)> {
         )
     };
     let nested = |inside: &str| r#"{"b":"#.repeat(60) + inside + &r#","a":0}"#.repeat(60);
+    let shuffled = |_| filled(80, object, |n| format!(r#""{n:x}":0"#));
     let part = |n| format!("--b\r\nContent-Disposition: form-data; name=\"f{n}\"\r\n\r\n1\r\n");
     let parameters =
         |_| format!("--b\r\nContent-Disposition: form-data{}\r\n\r\n\r\n", ";a=b".repeat(200));
@@ -53,12 +60,31 @@ fn shapes(size: usize) -> Vec<(&'static str, &'static str, String)> {
         ("JSON, tiny objects", JSON, filled(size, array, |_| r#"{"b":0,"a":0}"#.to_owned())),
         ("JSON, deep", JSON, nested(&format!("{:?}", "x".repeat(size - 800)))),
         ("JSON, many deep", JSON, filled(size, array, |_| nested("0"))),
+        ("JSON, shuffled objects", JSON, filled(size, array, shuffled)),
+        ("JSON, two names", JSON, filled(size, object, |n| [r#""":0"#, r#""a":0"#][n % 2].into())),
+        (
+            "JSON, mixed",
+            JSON,
+            filled(size, array, |n| ["0", "1", "-1", "[]", "{}", r#""""#][n % 6].into()),
+        ),
         ("fields, ordinary", FIELDS, filled(size, fields, |n| format!("item%5B{n}%5D=two+words"))),
         ("fields, tiny", FIELDS, filled(size, fields, |n| format!("{n:x}="))),
+        (
+            "fields, bare names",
+            FIELDS,
+            filled(size, fields, |n| {
+                (0..3).map(|digit| char::from(b'@' + (n >> (6 * digit)) as u8 % 64)).collect()
+            }),
+        ),
         ("fields, empty", FIELDS, "&".repeat(size)),
         ("form, many parts", FORM, filled(size, ["", "", "--b--"], part)),
         ("form, many parameters", FORM, filled(size, ["", "", "--b--"], parameters)),
     ]
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
 }
 
 #[actix_web::main]
@@ -68,20 +94,26 @@ async fn main() {
     for size in [1 << 10, 30 << 10, 1 << 20] {
         let mut plain = None;
         for (name, media_type, body) in shapes(size) {
-            let (body, mut times) = (web::Bytes::from(body), Vec::<Duration>::new());
+            let (body, mut times, mut floors) = (web::Bytes::from(body), Vec::new(), Vec::new());
             for _ in 0..(20 << 20) / size.max(20 << 10) + 10 {
                 let request = keyed("/", &fresh_key()).insert_header(("content-type", media_type));
                 let (request, started) =
                     (request.set_payload(body.clone()).to_request(), Instant::now());
                 call(&app, request).await;
                 times.push(started.elapsed());
+
+                let started = Instant::now();
+                assert!(media_type != JSON || Jiter::new(&body).next_skip().is_ok());
+                black_box(Sha256::digest(&body));
+                floors.push(started.elapsed());
             }
-            times.sort();
-            let median = times[times.len() / 2];
+            let (time, floor) = (median(times), median(floors));
+            let plain = *plain.get_or_insert(time);
             println!(
-                "{:5} KiB, {name:28} {median:8.1?} {:4.1}x",
+                "{:5} KiB, {name:28} {time:8.1?} {:4.1}x, floor {:.1}x",
                 size >> 10,
-                median.div_duration_f64(*plain.get_or_insert(median))
+                time.div_duration_f64(plain),
+                floor.div_duration_f64(plain)
             );
         }
     }
