@@ -8,7 +8,7 @@ use std::{
 
 use actix_web_idempotency::{
     RecordId,
-    store::{Claim, RedisStore, Store},
+    store::{Claim, Error, RedisStore, Store},
 };
 use futures_util::future::join_all;
 use log::Level;
@@ -197,6 +197,23 @@ async fn of_records_that_travel_together_each_meets_its_own_fate() {
         assert_eq!(server.cli(&["get", &key]), value);
         assert!((life - 100..=life).contains(&server.cli(&["ttl", &key]).parse().unwrap()));
     }
+}
+
+#[actix_web::test]
+async fn a_record_that_a_full_server_refuses_leaves_its_claim_as_it_was() {
+    let backend = Backend::redis().await;
+    let (server, id, day) =
+        (Service::of(&backend), RecordId::from([1; 32]), Duration::from_secs(86_400));
+    let claim = || backend.store.claim(id, b"trace", day);
+    let Ok(Claim::Won(mut hold)) = claim().await else {
+        panic!("the id is new");
+    };
+    server.cli(&["config", "set", "maxmemory", "1"]);
+    assert!(matches!(hold.complete("ours".into(), day).await, Err(Error::Full)));
+    server.cli(&["config", "set", "maxmemory", "0"]);
+    assert!(matches!(claim().await, Ok(Claim::Busy)));
+    hold.complete("ours".into(), day).await.unwrap();
+    assert!(matches!(claim().await, Ok(Claim::Recorded(record)) if record == "ours"));
 }
 
 #[actix_web::test]

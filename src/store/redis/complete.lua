@@ -5,7 +5,8 @@
 -- sees that, and the usual case takes one call.
 -- A claim that starts with just those bytes leaves its expiry to the record, which is cheaper than
 -- setting one. The caller adds a "!" to rule that out.
--- A missing key, as after a restart, takes the record too: nobody else has claimed it.
+-- A missing key, as after a restart, takes the record too: nobody else has claimed it. So does a key
+-- of another type.
 local try, find, keys, args, stored = redis.pcall, string.find, KEYS, ARGV, nil
 for i = 1, #keys do
   local key, terms, value = keys[i], args[2 * i - 1], args[2 * i]
@@ -14,13 +15,14 @@ for i = 1, #keys do
     if not find(old.err, 'WRONGTYPE') then return old end
     old = false
   end
-  if old and find(old, terms, 1, true) == 1 then
-  elseif not old or old:sub(1, 17) == terms:sub(1, 17) then
-    redis.call('SET', key, value, 'PX', terms:match('[1-9]%d*', 18))
-  elseif old ~= value then
-    redis.call('SET', key, old, 'KEEPTTL')
-    stored = stored or {}
-    stored[i] = 0
+  if not old or find(old, terms, 1, true) ~= 1 then
+    if not old or old:sub(1, 17) == terms:sub(1, 17) then
+      redis.call('SET', key, value, 'PX', terms:match('[1-9]%d*', 18))
+    elseif old ~= value then
+      redis.call('SET', key, old, 'KEEPTTL')
+      stored = stored or {}
+      stored[i] = 0
+    end
   end
 end
 for i = 1, stored and #keys or 0 do stored[i] = stored[i] or 1 end
