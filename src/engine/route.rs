@@ -15,46 +15,42 @@ pub(crate) struct Route {
     pub(super) nameless: String,
 }
 
-type Routes = HashMap<&'static str, &'static Route>;
-
-static ALL: LazyLock<Mutex<Routes>> = LazyLock::new(Mutex::default);
-thread_local!(static SEEN: RefCell<Routes> = RefCell::default());
+static ALL: LazyLock<Mutex<HashMap<&'static str, &'static Route>>> = LazyLock::new(Mutex::default);
 
 impl Route {
     /// Before routing, it is the first pattern that matches the path, whatever its guards.
     pub(super) fn of(request: &HttpRequest) -> Option<&'static Self> {
-        let pattern = request.match_pattern()?;
-        Some(SEEN.with_borrow_mut(|seen| {
-            seen.get(&*pattern).copied().unwrap_or_else(|| {
-                let mut all = ALL.lock();
-                let made = || {
-                    &*Box::leak(Box::new(Self {
-                        nameless: without_names(&pattern).into(),
-                        pattern: pattern.clone(),
-                    }))
-                };
-                let route = all.get(&*pattern).copied().unwrap_or_else(made);
-                all.insert(&route.pattern, route);
-                seen.insert(&route.pattern, route);
-                route
-            })
-        }))
+        request.match_pattern().map(Self::with_pattern)
+    }
+
+    fn with_pattern(pattern: String) -> &'static Self {
+        let mut all = ALL.lock();
+        all.get(&*pattern).copied().unwrap_or_else(|| {
+            let route =
+                &*Box::leak(Box::new(Self { nameless: without_names(&pattern).into(), pattern }));
+            all.insert(&route.pattern, route);
+            route
+        })
     }
 }
 
-/// The paths that one middleware has found to be their own pattern, since actix would try each of the
-/// app's patterns in turn. At any one place in an app, a path always has the same route.
+/// The routes that one middleware has met, by pattern. Each comes with whether a request has had that
+/// very text as its path. Then actix need not try each of the app's patterns again, since at any one
+/// place in an app a path always has the same route.
 #[derive(Default)]
-pub(crate) struct PlainPaths(RefCell<Routes>);
+pub(crate) struct KnownRoutes(RefCell<HashMap<&'static str, (&'static Route, bool)>>);
 
-impl PlainPaths {
+impl KnownRoutes {
     /// The same as [`Route::of`].
-    pub(crate) fn route(&self, request: &HttpRequest) -> Option<&'static Route> {
+    pub(crate) fn of(&self, request: &HttpRequest) -> Option<&'static Route> {
         let (path, mut known) = (request.path(), self.0.borrow_mut());
-        known.get(path).copied().or_else(|| {
-            let route = Route::of(request)?;
-            known.extend((route.pattern == path).then_some((&*route.pattern, route)));
-            Some(route)
-        })
+        if let Some(&(route, true)) = known.get(path) {
+            return Some(route);
+        }
+        let pattern = request.match_pattern()?;
+        let route =
+            known.get(&*pattern).map_or_else(|| Route::with_pattern(pattern), |(route, _)| *route);
+        known.entry(&route.pattern).or_insert((route, false)).1 |= route.pattern == path;
+        Some(route)
     }
 }

@@ -25,7 +25,7 @@ use crate::engine::{
     layer::Layer,
     marker::{Idempotent, route},
     required,
-    route::PlainPaths,
+    route::KnownRoutes,
     serve::serve,
     settings::Settings,
 };
@@ -33,7 +33,7 @@ use crate::engine::{
 pub struct Middleware<S> {
     service: Rc<S>,
     kind: Kind,
-    plain_paths: PlainPaths,
+    routes: KnownRoutes,
     has_complained: Cell<bool>,
 }
 
@@ -91,7 +91,7 @@ impl Kind {
         ready(Ok(Middleware {
             service: Rc::new(service),
             kind: self,
-            plain_paths: PlainPaths::default(),
+            routes: KnownRoutes::default(),
             has_complained: Cell::new(false),
         }))
     }
@@ -190,7 +190,7 @@ where
     ) -> MiddlewareFuture<S::Future> {
         let lookup = if settings.options.claims_at(marker) { lookup } else { Lookup::Absent };
         let may_have_key = !matches!(lookup, Lookup::Absent);
-        let route = may_have_key.then(|| self.plain_paths.route(request.request())).flatten();
+        let route = may_have_key.then(|| self.routes.of(request.request())).flatten();
         let layer = Layer { settings, marker, route, outer };
         let future = boxed(|| serve(layer, lookup, request, Rc::clone(&self.service)));
         MiddlewareFuture::Boxed { future: Detachable::new(future, may_have_key) }
