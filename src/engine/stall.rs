@@ -13,6 +13,7 @@ use actix_web::{dev::Payload, error::PayloadError, web::Bytes};
 use futures_util::{Stream, StreamExt};
 use tokio::{sync::Notify, task::yield_now, time::timeout};
 
+use super::reminder::Reminder;
 use crate::operation::limit::LazyTimer;
 
 /// actix has no limit of its own.
@@ -50,6 +51,7 @@ pub(super) struct Watched {
     /// With this, only once there is a transaction.
     reading: Option<Rc<Reading>>,
     reader: WakeOnDrop,
+    reminder: Option<Reminder>,
 }
 
 /// actix stops reading while a body's buffer is full, and does not notice when the body is dropped.
@@ -63,7 +65,13 @@ impl Drop for WakeOnDrop {
 
 impl Watched {
     pub(super) fn new(payload: Payload, reading: Option<Rc<Reading>>) -> Self {
-        Self { payload, stall: LazyTimer::default(), reading, reader: WakeOnDrop(None) }
+        Self {
+            payload,
+            stall: LazyTimer::default(),
+            reading,
+            reader: WakeOnDrop(None),
+            reminder: None,
+        }
     }
 }
 
@@ -71,19 +79,24 @@ impl Stream for Watched {
     type Item = Result<Bytes, PayloadError>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        // The first reader is the connection's own task.
+        self.reminder = None;
+        // The first reader is the connection's own task, which has yet to pass on the first chunk.
+        let is_early = self.reader.0.is_none() && matches!(self.payload, Payload::H1 { .. });
         self.reader.0.get_or_insert_with(|| cx.waker().clone());
-        if let Poll::Ready(item) = self.payload.poll_next_unpin(cx) {
+        let waker = if is_early { Waker::noop() } else { cx.waker() };
+        if let Poll::Ready(item) = self.payload.poll_next_unpin(&mut Context::from_waker(waker)) {
             self.stall = LazyTimer::default();
             self.reader.0.take_if(|_| item.is_none());
             self.reading.iter().for_each(|reading| reading.progress.notify_one());
             return Poll::Ready(item);
         }
-        if let Some(reading) = &self.reading {
-            reading.waits.update(|count| count + 1);
-            if !reading.has_transaction.get() {
-                return Poll::Pending;
-            }
+        self.reading.iter().for_each(|reading| reading.waits.update(|count| count + 1));
+        if is_early {
+            self.reminder = Some(Reminder::new(cx.waker().clone()));
+            return Poll::Pending;
+        }
+        if self.reading.as_ref().is_some_and(|reading| !reading.has_transaction.get()) {
+            return Poll::Pending;
         }
         ready!(self.stall.poll(STALL_LIMIT, cx));
         let stalled = io::Error::new(io::ErrorKind::TimedOut, "the upload stalled for 30 s");

@@ -16,10 +16,10 @@ use actix_web::{
     http::header::{ContentLength, Header},
     web::{Bytes, BytesMut},
 };
-use futures_util::{FutureExt, Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use tokio::time::{timeout, timeout_at};
 
-use super::{next_poll::next_poll, settings::Options, stall::Watched};
+use super::{settings::Options, stall::Watched};
 use crate::{
     fingerprint::{Fingerprint, Head, Streaming},
     record::Seal,
@@ -52,18 +52,10 @@ impl Start {
 /// Reads ahead, and puts what it read back.
 pub(super) async fn peek(request: &mut ServiceRequest) -> Result<Start, Error> {
     let mut body = Watched::new(request.take_payload(), None);
-    let mut early = None;
-    if let Payload::H1 { payload } = &mut body.payload {
-        early = payload.next().now_or_never();
-        if early.is_none() {
-            next_poll().await;
-        }
-    }
     // Most bodies come in one chunk, which is not copied.
     let (mut first, mut joined) = (Bytes::new(), BytesMut::new());
     while first.len() + joined.len() <= READ_AHEAD {
-        let item = if let Some(item) = early.take() { item } else { body.next().await };
-        match item.transpose().map_err(upload_error)? {
+        match body.next().await.transpose().map_err(upload_error)? {
             Some(chunk) if first.is_empty() && joined.is_empty() => first = chunk,
             Some(chunk) => joined.extend([mem::take(&mut first), chunk]),
             None => break,
