@@ -4,7 +4,7 @@ use actix_web::http::header::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 
 /// Starts a digest. Each purpose has its own `domain` byte, so no digest can stand for another.
-#[inline]
+#[inline(always)]
 pub(crate) fn of_fields(domain: u8, fields: &[&[u8]]) -> Sha256 {
     let mut hasher = Sha256::new_with_prefix([domain]);
     for field in fields {
@@ -13,7 +13,7 @@ pub(crate) fn of_fields(domain: u8, fields: &[&[u8]]) -> Sha256 {
     hasher
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn add_field(hasher: &mut Sha256, field: &[u8]) {
     hasher.update((field.len() as u32).to_be_bytes());
     hasher.update(field);

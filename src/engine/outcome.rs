@@ -45,6 +45,7 @@ pub enum OutcomeKind {
 }
 
 impl Outcome {
+    #[inline]
     pub(super) fn new(method: &Method) -> Self {
         static METHODS: [Method; 4] = [Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
         Self {

@@ -101,6 +101,7 @@ impl Settings {
         Self { store, traits, has_transactions, scope, options, gate: Gate::default() }
     }
 
+    #[inline]
     pub(super) fn seal(&self, id: RecordId, scope: &str, key: &[u8]) -> Seal {
         if self.traits.is_in_process { Seal::none(id) } else { Seal::new(id, scope, key) }
     }

@@ -75,6 +75,7 @@ pub(crate) struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
+    #[inline]
     pub(crate) fn new(
         version: Version,
         secret: &'a [u8],

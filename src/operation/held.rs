@@ -46,6 +46,7 @@ impl Ending {
 }
 
 impl Held {
+    #[inline]
     pub(crate) fn new(id: RecordId, hold: Box<dyn Hold>) -> Self {
         Self { hold, holder: Holder::new(id) }
     }

@@ -41,6 +41,7 @@ struct Rest {
 }
 
 impl<'a> Record<'a> {
+    #[inline]
     pub(crate) fn write(self) -> Unsealed {
         let Evidence { fingerprint, credentials: Credentials { tokens, cookies }, .. } =
             self.evidence;

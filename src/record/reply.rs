@@ -58,6 +58,7 @@ impl ReplyRules {
         !self.is_status_only && !self.omitted.contains(name)
     }
 
+    #[inline]
     pub(crate) fn kept<'a>(
         &self,
         was_negotiated: bool,

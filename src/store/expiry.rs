@@ -9,6 +9,7 @@ use std::{
 pub(crate) const LONGEST_TTL: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A lifetime in whole milliseconds, never zero.
+#[inline]
 pub(super) fn millis(ttl: Duration) -> u64 {
     ttl.clamp(Duration::from_millis(1), LONGEST_TTL).as_millis() as u64
 }

@@ -95,6 +95,7 @@ impl Keeper {
 
     /// Returns the lease's slot, and this process's earlier claims on the id that no handler ran for. They
     /// must be released first, or one whose lease has ended would look like an interruption.
+    #[inline]
     pub(super) fn watch(&self, lease: Lease) -> (usize, Vec<Lease>) {
         self.note_ttl(lease.ttl);
         let mut claims = self.shared.claims.lock();

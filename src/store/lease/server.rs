@@ -42,6 +42,7 @@ pub struct Lease {
     allow(dead_code)
 )]
 impl Lease {
+    #[inline]
     pub(in crate::store) fn new(id: RecordId, length: Duration, ttl: Duration) -> Self {
         Self {
             id,

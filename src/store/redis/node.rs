@@ -185,6 +185,7 @@ pub(super) fn code(reply: &Value) -> Option<&str> {
     }
 }
 
+#[inline]
 pub(super) fn unless_error(reply: Value) -> Result<Value, Error> {
     match reply {
         Value::ServerError(error) => Err(match error.code() {

@@ -39,10 +39,12 @@ pub(super) struct Redis {
 }
 
 impl Redis {
+    #[inline(always)]
     fn run(&self, id: RecordId, verb: Verb) -> impl Future<Output = Result<Value, Error>> {
         self.run_on(id, None, verb, 0)
     }
 
+    #[inline(always)]
     fn run_on(
         &self,
         id: RecordId,
