@@ -80,7 +80,7 @@ impl Stream for Watched {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.reminder = None;
-        // The first reader is the connection's own task, which has yet to pass on the first chunk.
+        // The first reader is the connection's own task, which is usually about to pass on a chunk.
         let is_early = self.reader.0.is_none() && matches!(self.payload, Payload::H1 { .. });
         self.reader.0.get_or_insert_with(|| cx.waker().clone());
         let waker = if is_early { Waker::noop() } else { cx.waker() };

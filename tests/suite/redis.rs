@@ -200,7 +200,7 @@ async fn of_records_that_travel_together_each_meets_its_own_fate() {
 }
 
 #[actix_web::test]
-async fn a_record_that_a_full_server_refuses_leaves_its_claim_as_it_was() {
+async fn a_full_server_keeps_the_claim_and_still_tells_a_stored_record_from_a_lost_claim() {
     let backend = Backend::redis().await;
     let (server, id, day) =
         (Service::of(&backend), RecordId::from([1; 32]), Duration::from_secs(86_400));
@@ -214,6 +214,10 @@ async fn a_record_that_a_full_server_refuses_leaves_its_claim_as_it_was() {
     assert!(matches!(claim().await, Ok(Claim::Busy)));
     hold.complete("ours".into(), day).await.unwrap();
     assert!(matches!(claim().await, Ok(Claim::Recorded(record)) if record == "ours"));
+
+    server.cli(&["config", "set", "maxmemory", "1"]);
+    hold.complete("ours".into(), day).await.unwrap();
+    assert!(matches!(hold.complete("another".into(), day).await, Err(Error::ClaimLost)));
 }
 
 #[actix_web::test]

@@ -10,16 +10,14 @@
 local try, find, keys, args, stored = redis.pcall, string.find, KEYS, ARGV, nil
 for i = 1, #keys do
   local key, terms, value = keys[i], args[2 * i - 1], args[2 * i]
-  local old = try('SET', key, value, 'KEEPTTL', 'GET')
-  if old and old.err then
-    if not find(old.err, 'WRONGTYPE') then return old end
-    old = false
-  end
-  if not old or find(old, terms, 1, true) ~= 1 then
+  local old, is_swapped = try('SET', key, value, 'KEEPTTL', 'GET'), true
+  -- A server that refuses writes can still say that the record is there, or that the claim is lost.
+  if old and old.err then old, is_swapped = redis.call('MGET', key)[1], false end
+  if not (is_swapped and old and find(old, terms, 1, true) == 1) then
     if not old or old:sub(1, 17) == terms:sub(1, 17) then
       redis.call('SET', key, value, 'PX', terms:match('[1-9]%d*', 18))
     elseif old ~= value then
-      redis.call('SET', key, old, 'KEEPTTL')
+      if is_swapped then redis.call('SET', key, old, 'KEEPTTL') end
       stored = stored or {}
       stored[i] = 0
     end
