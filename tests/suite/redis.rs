@@ -174,6 +174,22 @@ async fn a_record_lives_for_its_ttl_and_at_most_a_thousandth_more() {
 }
 
 #[actix_web::test]
+async fn a_record_is_written_once_whatever_its_ttl() {
+    let backend = Backend::redis().await;
+    let server = Service::of(&backend);
+    for (byte, ttl) in [(1, 86_400), (2, 60)] {
+        let (id, ttl) = (RecordId::from([byte; 32]), Duration::from_secs(ttl));
+        let Ok(Claim::Won(mut hold)) = backend.store.claim(id, b"trace", ttl).await else {
+            panic!("the id is new");
+        };
+        server.cli(&["config", "resetstat"]);
+        hold.complete("ours".into(), ttl).await.unwrap();
+        let counts = server.cli(&["info", "commandstats"]);
+        assert!(counts.contains("cmdstat_set:calls=1,"), "{ttl:?}: {counts}");
+    }
+}
+
+#[actix_web::test]
 async fn of_records_that_travel_together_each_meets_its_own_fate() {
     let backend = Backend::redis().await;
     let (server, store) =

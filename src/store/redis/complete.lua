@@ -15,7 +15,8 @@ for i = 1, #keys do
   if old and old.err then old, is_swapped = redis.call('MGET', key)[1], false end
   if not (is_swapped and old and find(old, terms, 1, true) == 1) then
     if not old or old:sub(1, 17) == terms:sub(1, 17) then
-      redis.call('SET', key, value, 'PX', terms:match('[1-9]%d*', 18))
+      if not is_swapped then redis.call('SET', key, value) end
+      redis.call('PEXPIRE', key, terms:match('[1-9]%d*', 18))
     elseif old ~= value then
       if is_swapped then redis.call('SET', key, old, 'KEEPTTL') end
       stored = stored or {}
