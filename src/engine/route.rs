@@ -48,9 +48,12 @@ impl KnownRoutes {
             return Some(route);
         }
         let pattern = request.match_pattern()?;
-        let route =
-            known.get(&*pattern).map_or_else(|| Route::with_pattern(pattern), |(route, _)| *route);
-        known.entry(&route.pattern).or_insert((route, false)).1 |= route.pattern == path;
+        let is_path = pattern == path;
+        if !is_path && let Some(&(route, _)) = known.get(&*pattern) {
+            return Some(route);
+        }
+        let route = Route::with_pattern(pattern);
+        known.insert(&route.pattern, (route, is_path));
         Some(route)
     }
 }
