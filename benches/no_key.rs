@@ -13,7 +13,7 @@ use actix_web::{
     web,
 };
 use actix_web_idempotency::{IDEMPOTENCY_KEY, Idempotent};
-use support::{builder, order, time_of, unkeyed};
+use support::{builder, order, percentile, time_of, unkeyed};
 
 const ROUNDS: usize = 5000;
 const CALLS: u32 = 64;
@@ -61,7 +61,7 @@ async fn main() {
     }
     let names = ["a bare call", "added by a look", "added by a look and app data", "added by ours"];
     for (column, name) in names.iter().enumerate() {
-        rounds.sort_by_key(|round| round[column]);
-        println!("{name}: {:?}", rounds[ROUNDS / 2][column] / CALLS);
+        let mut times = Vec::from_iter(rounds.iter().map(|round| round[column]));
+        println!("{name}: {:?}", percentile(&mut times, 50) / CALLS);
     }
 }

@@ -3,17 +3,14 @@
 
 mod support;
 
-use std::{
-    hint::black_box,
-    time::{Duration, Instant},
-};
+use std::{hint::black_box, time::Instant};
 
 use actix_web::{App, HttpResponse, test::init_service, web};
 use actix_web_idempotency::Idempotent;
 use jiter::Jiter;
 use rand::seq::SliceRandom;
 use sha2::{Digest, Sha256};
-use support::{builder, call, fresh_key, keyed};
+use support::{builder, call, fresh_key, keyed, percentile};
 
 const JSON: &str = "application/json";
 const FIELDS: &str = "application/x-www-form-urlencoded";
@@ -82,11 +79,6 @@ fn shapes(size: usize) -> Vec<(&'static str, &'static str, String)> {
     ]
 }
 
-fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort();
-    times[times.len() / 2]
-}
-
 #[actix_web::main]
 async fn main() {
     let route = web::resource("/").app_data(Idempotent).post(HttpResponse::Created);
@@ -107,7 +99,7 @@ async fn main() {
                 black_box(Sha256::digest(&body));
                 floors.push(started.elapsed());
             }
-            let (time, floor) = (median(times), median(floors));
+            let (time, floor) = (percentile(&mut times, 50), percentile(&mut floors, 50));
             let plain = *plain.get_or_insert(time);
             println!(
                 "{:5} KiB, {name:28} {time:8.1?} {:4.1}x, floor {:.1}x",

@@ -86,10 +86,14 @@ pub(crate) async fn time_of(count: u64, app: &impl App, request: impl Fn() -> Re
     total
 }
 
-pub(crate) fn print_percentiles(name: &str, mut samples: Vec<Duration>) {
+pub(crate) fn percentile(samples: &mut [Duration], percent: usize) -> Duration {
     samples.sort();
-    let at = |percent: usize| samples[(samples.len() - 1) * percent / 100];
-    println!("{name}: median {:.1?}, p99 {:.1?} ({} samples)", at(50), at(99), samples.len());
+    samples[(samples.len() - 1) * percent / 100]
+}
+
+pub(crate) fn print_percentiles(name: &str, mut samples: Vec<Duration>) {
+    let [median, p99] = [50, 99].map(|percent| percentile(&mut samples, percent));
+    println!("{name}: median {median:.1?}, p99 {p99:.1?} ({} samples)", samples.len());
 }
 
 /// Runs `count` calls, `concurrency` at a time, and prints their rate and latency.
